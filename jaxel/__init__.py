@@ -1,0 +1,2 @@
+from jaxel.dual.solve import Solution, solve
+from jaxel.runtime.status import Status

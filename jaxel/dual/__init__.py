@@ -1,0 +1,1 @@
+"""The inner problem: from moments `g` to the weights that balance them."""

@@ -1,0 +1,115 @@
+"""The slow path, for the few problems that `newton` leaves undecided.
+
+It takes the same steps and accepts the same proofs, but scales the columns, drops the dependent ones,
+solves by orthogonalisation instead of the normal equations, and allows for rounding on the hull's edge.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxel.dual.basis import independent_columns, orthogonalise, product, unit_scale
+from jaxel.dual.divergences import EL, Divergence
+from jaxel.dual.matrix import Matrix
+from jaxel.dual.newton import RUNNING, safe_step, step_tolerance
+from jaxel.runtime.status import Status
+
+_MAX_STEPS = 1200  # A step can do no more than halve a weight, and doubles span 2¹⁰²⁴.
+_ROUNDING = 16  # In units of eps: a row this close to a separating plane counts as on it.
+_NOISE_BELOW = 0.02  # Steps this small shrink quadratically, unless only rounding is left.
+
+
+class Outcome(NamedTuple):
+    """All that the solver finds out about a problem."""
+
+    multiplier: Float[Array, "*batch q"]
+    totals: Float[Array, "*batch totals"]
+    status: Int[Array, "*batch"]
+    kept: Bool[Array, "*batch q"]
+
+
+class _State(NamedTuple):
+    multiplier: Float[Array, " q"]
+    index: Float[Array, " n"]
+    last_size: Float[Array, ""]
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+
+
+def _separates(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> Bool[Array, ""]:
+    """Whether, to within rounding, no row is behind a plane near `direction` and some are in front."""
+    eps = float(jnp.finfo(columns.dtype).eps)
+    # A face along an axis needs exact zeros in its normal, which Newton's direction only approaches.
+    cutoffs = np.array([0, eps**0.5, 1e-3], columns.dtype)[:, None] * abs(direction).max()
+    normals = jnp.where(abs(direction) >= cutoffs, direction, 0)
+    heights = product(normals, columns)
+    rounding = _ROUNDING * eps * product(abs(normals), abs(columns))
+    return ((heights >= -rounding).all(1) & (heights > rounding).any(1)).any()
+
+
+def _step_length(rows: Matrix, divergence: Divergence, index: Array, move: Array, safe: Array) -> Array:
+    """Doubles the safe step, up to a full one, while that still goes downhill.
+
+    The safe step can be tiny for the sake of an outlier whose tilted weight is negligible either way.
+    """
+
+    def can_double(length: Array) -> Array:
+        weight = divergence.weight(index + 2 * length * move)
+        return (2 * length <= 1) & (weight >= 0).all() & (rows.total(weight * move) > 0)
+
+    return lax.while_loop(can_double, lambda length: 2 * length, safe)
+
+
+def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -> _State:
+    """EL decides feasibility. Other divergences run only once it has, since they can seem to converge
+    on the hull's edge."""
+    decides = isinstance(divergence, EL)
+    q, n = rows.columns.shape
+    dtype = rows.columns.dtype
+
+    def step(now: _State) -> _State:
+        weight, decay = divergence.weight(now.index), divergence.decay(now.index)
+        root_weight, root_decay = jnp.sqrt(rows.counted(weight)), decay**0.5
+        basis = orthogonalise(rows.columns * (root_weight * root_decay), kept)
+        direction = product(product(basis.orthonormal, root_weight / root_decay), basis.transform)
+        move = rows.project(direction)
+        change = -decay * move
+        size = jnp.where(weight > 0, abs(change), 0).max()
+
+        settled = (size < step_tolerance(dtype)) | ((size < _NOISE_BELOW) & (size > now.last_size / 2))
+        stuck = (now.steps >= _MAX_STEPS) | ~jnp.isfinite(move).all() | (basis.kept != kept).any()
+        length = safe_step(change.max())
+        if decides:
+            outside = (change.min() < -0.5) & _separates(direction, rows.columns)
+        else:
+            outside = jnp.array(False)
+            length = _step_length(rows, divergence, now.index, move, length)
+        verdicts = [Status.INFEASIBLE, Status.MAX_STEPS, Status.CONVERGED]
+        status = jnp.select([outside, stuck, settled], np.int32(verdicts), np.int32(RUNNING))
+        # Updating the index keeps the weights positive where recomputing it would round some below zero.
+        return _State(
+            now.multiplier + length * direction, now.index + length * move, size, status, now.steps + 1
+        )
+
+    start = _State(jnp.zeros(q, dtype), jnp.zeros(n, dtype), jnp.array(jnp.inf, dtype), status, jnp.int32(0))
+    return lax.while_loop(lambda now: now.status == RUNNING, step, start)
+
+
+def solve_carefully(g: Float[Array, "n q"], counts: Float[Array, " n"] | None, divergence: Divergence) -> Outcome:
+    """Solves one problem. Rows with count 0 must already be zero."""
+    status = jnp.where(jnp.isfinite(g).all(), jnp.int32(RUNNING), jnp.int32(Status.NON_FINITE))
+    if counts is not None:
+        valid = ((counts >= 0) & (counts < jnp.inf)).all() & (counts > 0).any()
+        status = jnp.where(valid, status, jnp.int32(Status.BAD_COUNTS))
+    scale = unit_scale(g.T)
+    rows = Matrix.of(g * scale, counts)
+    kept = independent_columns(rows.columns)
+
+    end = _iterate(rows, kept, EL(), status)
+    if not isinstance(divergence, EL):
+        end = _iterate(rows, kept, divergence, jnp.where(end.status == Status.CONVERGED, RUNNING, end.status))
+    totals = jnp.stack(divergence.totals(rows, end.index))
+    return Outcome(end.multiplier * scale, totals, end.status, kept)

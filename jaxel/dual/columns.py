@@ -1,0 +1,158 @@
+"""Few moments: each column is its own array, and the q×q algebra is unrolled into scalars."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxel.dual.rows import Flag, PerProblem, PerRow, Reduced, Rows
+
+MAX_UNROLLED = 6
+
+_GROUP = 8  # LLVM unrolls a sum this short, and then vectorises the loop around it.
+_OUTPUTS_PER_PASS = 10  # With more, it stops vectorising.
+_BLOCK = 4040  # Rows that stay in the cache, and fill their short axes exactly.
+
+
+def _upper_triangle(q: int) -> list[tuple[int, int]]:
+    return list(itertools.combinations_with_replacement(range(q), 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns(Rows):
+    """One problem, as q vectors. This is the form that the GPU kernel holds in registers."""
+
+    columns: list[PerRow]
+
+    def sums(self, terms: list[PerRow]) -> list[PerProblem]:
+        return [term.sum() for term in terms]
+
+    def reach(self, values: PerRow) -> list[PerProblem]:
+        return [(-values).max(), values.max()]
+
+    def project(self, vector: list[PerProblem]) -> PerRow:
+        return functools.reduce(jnp.add, map(jnp.multiply, vector, self.columns))
+
+    def total(self, values: PerRow) -> PerProblem:
+        return self.sums([self.counted(values)])[0]
+
+    def total_log1p(self, values: PerRow) -> PerProblem:
+        return self.total(jnp.log(1 + values))  # The kernel language has no log1p.
+
+    def total_expm1(self, values: PerRow) -> PerProblem:
+        return self.total(jnp.exp(values) - 1)
+
+    def system(self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None) -> list[Array]:
+        weight, curvature = self.counted(weight), self.counted(curvature)
+        curved = [curvature * column for column in self.columns]
+        products = [curved[j] * self.columns[k] for j, k in _upper_triangle(len(curved))]
+        return self.sums([weight * column for column in self.columns] + products)
+
+    @staticmethod
+    def solve(system: list[Array]) -> tuple[list[PerProblem], PerProblem, None]:
+        q = math.isqrt(2 * len(system)) - 1  # The system has q + q(q + 1)/2 entries.
+        solution, upper = system[:q], dict(zip(_upper_triangle(q), system[q:], strict=True))
+        matrix = dict(upper)
+        for j, i in itertools.combinations(range(q), 2):
+            ratio = matrix[j, i] / matrix[j, j]
+            solution[i] -= ratio * solution[j]
+            for k in range(i, q):
+                matrix[i, k] -= ratio * matrix[j, k]
+        for j in reversed(range(q)):
+            for k in range(j + 1, q):
+                solution[j] -= matrix[j, k] * solution[k]
+            solution[j] /= matrix[j, j]
+        return solution, functools.reduce(jnp.minimum, [matrix[j, j] / upper[j, j] for j in range(q)]), None
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes(Columns):
+    """Problems side by side on the last axis, with the rows split over several short axes before it.
+
+    XLA's CPU backend makes one pass over memory for a reduction with several outputs, but never
+    vectorises along the reduced axis. Reducing one short axis at a time leaves it the others.
+    """
+
+    @classmethod
+    def of(cls, g: Float[Array, "problems n q"], counts: Float[Array, "problems n"] | None) -> "Lanes":
+        problems, n, q = g.shape
+        axes = _short_axes(n, problems)
+
+        def arrange(values: Float[Array, "problems n ..."]) -> Float[Array, "... problems"]:
+            padding = [(0, 0), (0, math.prod(axes) - n)] + [(0, 0)] * (values.ndim - 2)
+            padded = lax.optimization_barrier(jnp.pad(values, padding))
+            return padded.T.reshape(*values.shape[2:], *axes, problems)
+
+        # Without the barriers, XLA pads and transposes once for each use.
+        return cls(*lax.optimization_barrier((None if counts is None else arrange(counts), list(arrange(g)))))
+
+    def sums(self, terms: list[PerRow]) -> list[PerProblem]:
+        size = math.ceil(len(terms) / math.ceil(len(terms) / _OUTPUTS_PER_PASS))
+        passes = [terms[start : start + size] for start in range(0, len(terms), size)]
+        return [total for part in passes for total in _reduce_rows(part, lax.add, 0)]
+
+    def reach(self, values: PerRow) -> list[PerProblem]:
+        # A select is one instruction; `maximum` takes several, to propagate NaN.
+        return _reduce_rows([-values, values], lambda a, b: lax.select(a > b, a, b), -np.inf)
+
+    def total_log1p(self, values: PerRow) -> PerProblem:
+        if self.counts is not None:
+            return self.total(jnp.log1p(values))
+        # Logarithms cost more than the rest of a step, so take one for each group's product.
+        return self.total(jnp.log(functools.reduce(jnp.multiply, list(1 + values))))
+
+    def total_expm1(self, values: PerRow) -> PerProblem:
+        return super().total_expm1(values) if self.counts is None else self.total(jnp.expm1(values))
+
+
+def _short_axes(n: int, problems: int) -> list[int]:
+    """Axes whose product is n or a little more. All but the first are odd, because strides that are
+    powers of two crowd into a few cache sets, which was measured at half the speed."""
+    groups = math.ceil(n / _GROUP)
+    later = [5, math.ceil(groups / 5) | 1] if groups > (256 if problems == 1 else 40) else [groups | 1]
+    return [math.ceil(n / math.prod(later)), *later]
+
+
+def _reduce_rows(terms: list[PerRow], combine: Callable, identity: float) -> list[PerProblem]:
+    identities = [np.array(identity, term.dtype) for term in terms]
+    for _ in terms[0].shape[:-1]:
+        terms = lax.reduce(terms, identities, lambda left, right: list(map(combine, left, right)), (0,))
+    return terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """Problems too long for the cache. Each pass rearranges a block at a time, and stores nothing."""
+
+    g: Float[Array, "problems n q"]
+    counts: Float[Array, "problems n"] | None
+
+    solve = staticmethod(Columns.solve)
+
+    def blank_factor(self) -> None:
+        return None
+
+    def fold(self, combine: Callable, reduce: Callable[[Rows], Reduced]) -> Reduced:
+        n = self.g.shape[1]
+
+        def reduce_block(start: Array) -> Reduced:
+            # The last block is moved back to end with the rows, so it must blank those seen already.
+            first = jnp.minimum(start, n - _BLOCK)
+            g, counts = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, _BLOCK, 1), (self.g, self.counts))
+            if n % _BLOCK:
+                g = jnp.where((first + jnp.arange(_BLOCK, dtype=jnp.int32) >= start)[:, None], g, 0)
+            return reduce(Lanes.of(g, counts))
+
+        parts = lax.map(reduce_block, np.arange(0, n, _BLOCK, dtype=np.int32))
+        return jax.tree.map(lambda part: combine.reduce(part, axis=0), parts)
+
+
+def in_columns(g: Float[Array, "problems n q"], counts: Float[Array, "problems n"] | None) -> Lanes | Blocks:
+    return Lanes.of(g, counts) if g.shape[1] <= 8 * _BLOCK else Blocks(g, counts)

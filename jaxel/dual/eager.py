@@ -1,0 +1,86 @@
+"""Solving arrays that are in host memory: in pieces of a few fixed shapes, on every core."""
+
+import functools
+import math
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxel.dual.derivatives import Root, find_root
+from jaxel.dual.divergences import Divergence
+from jaxel.dual.newton import UNDECIDED
+from jaxel.runtime.cores import default_platform, in_threads
+from jaxel.runtime.padding import aligned_empty, padded_size
+
+_CPU_PIECE = 2**19  # Entries of g in a call: enough to hide its cost, few enough to stay in the cache.
+_ACCELERATOR_PIECE = 2**25
+_MOST_PROBLEMS = 2**20
+_EXACT_ROWS_FROM = 2**18  # In a batch with this many entries, padding would cost more than it saves.
+
+
+@functools.partial(jax.jit, static_argnames=["divergence", "careful"])
+def _solve_piece(
+    g: Array, counts: Array | None, num_rows: int, divergence: Divergence, careful: bool
+) -> Float[Array, "problems fields"]:
+    """An argument without a batch axis is shared. One table comes back, since each output has a cost."""
+
+    def fields(g: Array, counts: Array | None) -> Array:
+        root = find_root(g, counts, divergence, num_rows, careful)
+        return jax.numpy.hstack([root.log_ratio, root.rank, root.status, root.multiplier], dtype=g.dtype)
+
+    axes = (0 if g.ndim == 3 else None, 0 if counts is not None and counts.ndim == 2 else None)
+    return fields(g, counts)[None] if axes == (None, None) else jax.vmap(fields, axes)(g, counts)
+
+
+def _stage(values: np.ndarray, problems: int, rows: int) -> np.ndarray:
+    """A copy that XLA can use in place, with rows of zeros added, and the first problem repeated."""
+    staged = aligned_empty((problems, rows, *values.shape[2:]), values.dtype)
+    staged[: len(values), : values.shape[1]] = values
+    staged[: len(values), values.shape[1] :] = 0
+    staged[len(values) :] = staged[0]
+    return staged
+
+
+def _solve_table(g: np.ndarray, counts: np.ndarray | None, divergence: Divergence, careful: bool) -> np.ndarray:
+    """Both arrays have one batch axis, which has length 1 if the array is shared."""
+    n, q = g.shape[1:]
+    problems = max(len(g), 1 if counts is None else len(counts))
+    rows = n if problems > 1 and problems * n * q >= _EXACT_ROWS_FROM else padded_size(n)
+    entries = _CPU_PIECE if default_platform() == "cpu" else _ACCELERATOR_PIECE
+    piece = min(max(1, entries // (rows * q)), _MOST_PROBLEMS, 4 ** math.ceil(math.log(problems, 4)))
+
+    def part(values: np.ndarray | None, start: int) -> np.ndarray | None:
+        if values is None:
+            return None
+        return _stage(values, 1, rows)[0] if len(values) == 1 else _stage(values[start : start + piece], piece, rows)
+
+    def solve_from(start: int) -> np.ndarray:
+        return np.asarray(_solve_piece(part(g, start), part(counts, start), n, divergence, careful))
+
+    if problems <= piece:
+        return solve_from(0)[:problems].copy()
+    return np.concatenate(list(in_threads(solve_from, range(0, problems, piece))))[:problems]
+
+
+def solve_on_host(
+    g: Float[np.ndarray, "*#batch n q"], counts: Float[np.ndarray, "*#batch n"] | None, divergence: Divergence
+) -> Root:
+    """`find_root` for each problem, as NumPy. The careful path is compiled only if a problem needs it."""
+    shape = g.shape[:-2] if counts is None else np.broadcast_shapes(g.shape[:-2], counts.shape[:-1])
+
+    def flat(values: np.ndarray, problem_rank: int) -> np.ndarray:
+        problem_shape = values.shape[-problem_rank:]
+        shared = values.size == math.prod(problem_shape)
+        return (values if shared else np.broadcast_to(values, shape + problem_shape)).reshape(-1, *problem_shape)
+
+    if 0 in shape:
+        table = np.empty((0, 3 + g.shape[-1]), g.dtype)
+    else:
+        g, counts = flat(g, 2), None if counts is None else flat(counts, 1)
+        table = _solve_table(g, counts, divergence, careful=False)
+        if (undecided := table[:, 2] == UNDECIDED).any():
+            g, counts = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], (g, counts))
+            table[undecided] = _solve_table(g, counts, divergence, careful=True)
+    table = table.reshape(*shape, table.shape[1])
+    return Root(table[..., 0][()], table[..., 3:], table[..., 1].astype(np.int32)[()], table[..., 2].astype(np.int32)[()])

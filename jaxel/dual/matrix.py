@@ -1,0 +1,58 @@
+"""Many moments: matrix products and a library Cholesky, whose compile time does not grow with q."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, Float
+
+from jaxel.dual.rows import Flag, PerProblem, PerRow, Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix(Rows):
+    """The moments in both orders, because each product runs several times faster on one of them."""
+
+    g: Float[Array, "*problems n q"]
+    columns: Float[Array, "*problems q n"]
+
+    @classmethod
+    def of(cls, g: Float[Array, "*problems n q"], counts: Float[Array, "*problems n"] | None) -> "Matrix":
+        # Without the barrier, XLA transposes once for each use.
+        return cls(counts, g, lax.optimization_barrier(g.mT))
+
+    def project(self, vector: Float[Array, "q *problems"]) -> PerRow:
+        return jnp.einsum("q...,...qn->...n", vector, self.columns, precision="highest")
+
+    def moments(self, weight: PerRow) -> Float[Array, "*problems q"]:
+        return jnp.matmul(self.columns, self.counted(weight)[..., None], precision="highest")[..., 0]
+
+    def reach(self, values: PerRow) -> list[PerProblem]:
+        return [-values.min(-1), values.max(-1)]
+
+    def total(self, values: PerRow) -> PerProblem:
+        return self.counted(values).sum(-1)
+
+    def total_log1p(self, values: PerRow) -> PerProblem:
+        return self.total(jnp.log1p(values))
+
+    def total_expm1(self, values: PerRow) -> PerProblem:
+        return self.total(jnp.expm1(values))
+
+    def blank_factor(self) -> Float[Array, "*problems q q"]:
+        return jnp.zeros((*self.columns.shape[:-1], self.g.shape[-1]), self.g.dtype)
+
+    def system(self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None) -> list[Array]:
+        def factorise() -> Array:
+            curved = self.columns * self.counted(curvature)[..., None, :]
+            return lax.linalg.cholesky(jnp.matmul(curved, self.g, precision="highest"), symmetrize_input=False)
+
+        return [self.moments(weight), lax.cond(reuse, lambda: factor, factorise)]
+
+    @staticmethod
+    def solve(system: list[Array]) -> tuple[Float[Array, "q *problems"], PerProblem, Array]:
+        moments, lower = system
+        direction = cho_solve((lower, True), moments[..., None])[..., 0]
+        pivots = jnp.diagonal(lower, axis1=-2, axis2=-1) ** 2 / (lower**2).sum(-1)
+        return jnp.moveaxis(direction, -1, 0), pivots.min(-1), lower

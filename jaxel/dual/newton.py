@@ -1,0 +1,105 @@
+"""The fast Newton iteration, shared by every layout on CPU and by the fused GPU kernel.
+
+With weights w and Newton direction d, let s_i be the relative change of w_i that the step predicts.
+The weights w_i (1 + s_i) balance the moments exactly, so s alone decides everything:
+
+- if every s_i > -1 those weights are positive, which proves that 0 is inside the hull;
+- if every s_i ≤ 0 then d separates 0 from the rows, which proves that it is not;
+- the step 1 / (1 + max s) keeps the weights positive and goes downhill, with no line search;
+- max |s| measures the error that is left, whatever the units, the counts or the number of rows.
+
+Problems that this cannot decide (singular, overflowing, on the edge) are left for `careful`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from jaxel.dual.columns import Blocks
+from jaxel.dual.divergences import Divergence
+from jaxel.dual.rows import Flag, PerProblem, Rows, Vector
+from jaxel.runtime.status import Status
+
+RUNNING = -1
+UNDECIDED = -2
+
+_MAX_STEPS = 60
+_FULL_STEP_BELOW = 0.5
+_REUSE_BELOW = 0.25  # A step this small changes the curvature little.
+_REUSE_RATE = 0.03  # Old curvature is kept while each step is this much smaller than the last.
+
+
+class Progress(NamedTuple):
+    """Where the iteration stands. It can be put aside and taken up again among other problems."""
+
+    multiplier: Vector
+    status: Int[Array, "..."]
+    steps: Int[Array, "..."]
+
+
+class _Memory(NamedTuple):
+    factor: Array
+    last_size: PerProblem
+    reuse: Flag
+
+
+def step_tolerance(dtype: Any) -> float:
+    """A step this small is the last, since the error after it is about its square."""
+    return max(5e-6, 2000 * float(jnp.finfo(dtype).eps))
+
+
+def safe_step(largest_rise: PerProblem) -> PerProblem:
+    """The share of a Newton step that is certain to go downhill."""
+    return 1 / (1 + jnp.where(largest_rise < _FULL_STEP_BELOW, jnp.zeros_like(largest_rise), largest_rise))
+
+
+def iterate(
+    rows: Rows | Blocks, divergence: Divergence, start: Progress, keep_going: Callable[[Flag], Flag]
+) -> tuple[Progress, tuple[PerProblem, ...]]:
+    """Steps while `keep_going(running)`, and returns the progress with the divergence's totals."""
+    dtype = jax.tree.leaves(start.multiplier)[0].dtype
+    smallest_pivot = float(jnp.finfo(dtype).eps) ** 0.5
+
+    def step(state: tuple[Progress, _Memory | None]) -> tuple[Progress, _Memory | None]:
+        now, memory = state
+        running = now.status == RUNNING
+        factor, reuse = (memory.factor, memory.reuse) if memory else (None, None)
+
+        def system(block: Rows) -> list[Array]:
+            index = block.project(now.multiplier)
+            weight = divergence.weight(index)
+            return block.system(weight, weight * divergence.decay(index), factor, reuse)
+
+        def reach(block: Rows) -> list[PerProblem]:
+            return block.reach(-divergence.decay(block.project(now.multiplier)) * block.project(direction))
+
+        direction, pivot, factor = rows.solve(rows.fold(jnp.add, system))
+        fall, rise = rows.fold(jnp.maximum, reach)
+        size = rate = jnp.maximum(fall, rise)
+        if memory:
+            assert factor is not None
+            rate = jnp.where(memory.reuse, size / memory.last_size, size)
+            may_reuse = (size < _REUSE_BELOW) & (~memory.reuse | (rate < _REUSE_RATE))
+            memory = _Memory(factor, size, jnp.all(may_reuse | ~running))
+
+        status = jnp.int32(RUNNING)
+        status = jnp.where(now.steps >= _MAX_STEPS, jnp.int32(UNDECIDED), status)
+        status = jnp.where(rise <= 0, jnp.int32(Status.INFEASIBLE), status)
+        status = jnp.where(size * rate < step_tolerance(dtype) ** 2, jnp.int32(Status.CONVERGED), status)
+        status = jnp.where((pivot > smallest_pivot) & (abs(size) < jnp.inf), status, jnp.int32(UNDECIDED))
+        length = safe_step(rise)
+        multiplier = jax.tree.map(lambda old, move: old + length * move, now.multiplier, direction)
+        moved = Progress(multiplier, status, now.steps + 1)
+        return jax.tree.map(lambda new, old: jnp.where(running, new, old), moved, now), memory
+
+    factor = rows.blank_factor()
+    memory = None if factor is None else _Memory(factor, jnp.ones(start.steps.shape, dtype), jnp.array(False))
+    end, _ = lax.while_loop(lambda state: keep_going(state[0].status == RUNNING), step, (start, memory))
+
+    totals = rows.fold(jnp.add, lambda block: divergence.totals(block, block.project(end.multiplier)))
+    overflowed = (end.status == int(Status.CONVERGED)) & ~(abs(sum(totals)) < jnp.inf)
+    return end._replace(status=jnp.where(overflowed, jnp.int32(UNDECIDED), end.status)), totals

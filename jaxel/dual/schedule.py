@@ -1,0 +1,157 @@
+"""Working through a batch: cache-sized chunks, stragglers regrouped, and care only where it is needed."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxel.dual.careful import Outcome, solve_carefully
+from jaxel.dual.columns import MAX_UNROLLED, in_columns
+from jaxel.dual.divergences import Divergence
+from jaxel.dual.matrix import Matrix
+from jaxel.dual.newton import RUNNING, UNDECIDED, Progress, iterate
+
+Results = TypeVar("Results")
+Indices = Int[Array, " chunk"]
+
+_STRAGGLERS = 8  # A chunk is put aside once no more than one problem in this many is still running.
+_VECTOR = 4  # Fewer problems than this fill no vector register, and spoil the one along the rows.
+
+
+class Budget(NamedTuple):
+    """How many entries of g a device should work on at once, and in how many problems at most."""
+
+    fast_entries: int
+    fast_problems: int
+    careful_entries: int
+
+
+# From JAX 0.12 a whole loop is one CPU kernel, so there are no launches for a chunk to share.
+_CPU_ENTRIES = 2**9 if jax.__version_info__ >= (0, 12) else 2**16
+CPU = Budget(fast_entries=_CPU_ENTRIES, fast_problems=120, careful_entries=2**11)
+ACCELERATOR = Budget(fast_entries=2**26, fast_problems=2**20, careful_entries=2**22)
+
+
+class Batch(NamedTuple):
+    """Problems whose g and counts broadcast against each other, without ever being copied to do so."""
+
+    g: Float[Array, "*#batch n q"]
+    counts: Float[Array, "*#batch n"] | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.g.shape[:-2], () if self.counts is None else self.counts.shape[:-1])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def _take(self, values: Array, problem_rank: int, indices: Indices | None) -> Array:
+        own_shape, problem_shape = values.shape[:-problem_rank], values.shape[-problem_rank:]
+        if indices is None:
+            return jnp.broadcast_to(values, self.shape + problem_shape).reshape(-1, *problem_shape)
+        if own_shape != self.shape:
+            positions = jnp.arange(math.prod(own_shape), dtype=jnp.int32).reshape(own_shape)
+            indices = _gather(jnp.broadcast_to(positions, self.shape).ravel(), indices)
+        return _gather(values.reshape(-1, *problem_shape), indices)
+
+    def take(self, indices: Indices | None) -> "Batch":
+        """Those problems (or all) along one axis, with zeros for the rows whose count is 0."""
+        g = self._take(self.g, 2, indices)
+        if self.counts is None:
+            return Batch(g, None)
+        counts = self._take(self.counts, 1, indices)
+        # Multiplying, unlike selecting, keeps a NaN in such a row visible.
+        return Batch(g * (counts != 0)[..., None], jnp.where(counts < 0, jnp.nan, counts))
+
+
+def _gather(values: Array, indices: Indices) -> Array:
+    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _drain(
+    work: Callable[[Indices, Results], tuple[Results, Bool[Array, " chunk"] | None]],
+    results: Results,
+    queue: Int[Array, " problems"],
+    waiting: Int[Array, ""],
+    chunk: int,
+) -> Results:
+    """Updates the results of the first `waiting` problems in `queue`, a chunk at a time.
+
+    Problems that `work` flags as unfinished join the back of the queue, which is a ring.
+    """
+    size = len(queue)
+    lanes = jnp.arange(chunk, dtype=jnp.int32)
+
+    def serve(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        results, queue, front, waiting = state
+        taken = jnp.minimum(waiting, chunk)
+        indices = _gather(queue, lax.rem(front + jnp.minimum(lanes, taken - 1), jnp.int32(size)))
+        new, unfinished = work(indices, jax.tree.map(lambda values: _gather(values, indices), results))
+        results = jax.tree.map(
+            lambda values, part: values.at[indices].set(part, mode="promise_in_bounds"), results, new
+        )
+        if unfinished is not None:
+            unfinished &= lanes < taken
+            places = lax.rem(front + waiting + jnp.cumsum(unfinished, dtype=jnp.int32) - 1, jnp.int32(size))
+            queue = queue.at[jnp.where(unfinished, places, size)].set(indices, mode="drop")
+            waiting += unfinished.sum(dtype=jnp.int32)
+        return results, queue, lax.rem(front + taken, jnp.int32(size)), waiting - taken
+
+    return lax.while_loop(lambda state: state[-1] > 0, serve, (results, queue, jnp.int32(0), waiting))[0]
+
+
+def _chunk_size(batch: Batch, entries: int, problems: int) -> int:
+    fitting = min(problems, entries // math.prod(batch.g.shape[-2:]))
+    if min(fitting, batch.size) < _VECTOR:
+        return 1
+    return min(batch.size, fitting - fitting % _VECTOR)
+
+
+def solve_quickly(batch: Batch, divergence: Divergence, budget: Budget) -> Outcome:
+    """Runs the fast iteration on every problem. The outcome has one batch axis."""
+    q, dtype = batch.g.shape[-1], batch.g.dtype
+    chunk = _chunk_size(batch, budget.fast_entries, budget.fast_problems)
+    stragglers = 0 if chunk == batch.size else chunk // _STRAGGLERS
+
+    # A problem's results are one row of floats, because each gather and scatter has a fixed cost.
+    def advance(indices: Indices | None, table: Float[Array, "chunk fields"]) -> tuple[Array, Array]:
+        status, steps, multiplier = table[:, 0].astype(jnp.int32), table[:, 1].astype(jnp.int32), table.T[2 : 2 + q]
+        if q <= MAX_UNROLLED:
+            rows, start = in_columns(*batch.take(indices)), Progress(list(multiplier), status, steps)
+        else:
+            rows, start = Matrix.of(*batch.take(indices)), Progress(multiplier, status, steps)
+        end, totals = iterate(rows, divergence, start, lambda running: running.sum() > stragglers)
+        fields = [end.status.astype(dtype)[None], end.steps.astype(dtype)[None], jnp.asarray(end.multiplier)]
+        return jnp.concatenate([*fields, jnp.stack(totals)]).T, end.status == RUNNING
+
+    first_row = np.array([RUNNING] + [0] * (1 + q + divergence.num_totals), dtype)
+    table = jnp.broadcast_to(first_row, (batch.size, len(first_row)))
+    if chunk == batch.size:
+        table, _ = advance(None, table)
+    else:
+        table = _drain(advance, table, jnp.arange(batch.size, dtype=jnp.int32), jnp.int32(batch.size), chunk)
+    kept = jnp.ones((batch.size, q), bool)
+    return Outcome(table[:, 2 : 2 + q], table[:, 2 + q :], table[:, 0].astype(jnp.int32), kept)
+
+
+def settle(outcome: Outcome, batch: Batch, divergence: Divergence, budget: Budget) -> Outcome:
+    """Gives each undecided problem to the careful solver."""
+    undecided = outcome.status == UNDECIDED
+    solve_each = jax.vmap(functools.partial(solve_carefully, divergence=divergence))
+
+    def solve_undecided() -> Outcome:
+        if batch.size == 1:
+            return solve_each(*batch.take(None))
+        queue = jnp.nonzero(undecided, size=batch.size)[0].astype(jnp.int32)
+        chunk = _chunk_size(batch, budget.careful_entries, max(1, budget.fast_problems // _STRAGGLERS))
+        waiting = undecided.sum(dtype=jnp.int32)
+        return _drain(lambda indices, _: (solve_each(*batch.take(indices)), None), outcome, queue, waiting, chunk)
+
+    return lax.cond(undecided.any(), solve_undecided, lambda: outcome)

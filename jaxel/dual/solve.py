@@ -1,0 +1,142 @@
+"""`jaxel.solve` and its result."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxel.dual.derivatives import Root, find_root, safe_index
+from jaxel.dual.divergences import Divergence, Method, as_divergence
+from jaxel.dual.eager import solve_on_host
+from jaxel.dual.matrix import Matrix
+from jaxel.runtime import precision
+from jaxel.runtime.checks import check_finite, check_row_multipliers
+from jaxel.runtime.precision import AnyArray
+from jaxel.runtime.status import NumericalError, Status
+
+
+class Solution(eqx.Module):
+    """The weights that balance `g`, with a leading axis for each batch axis.
+
+    Attributes:
+        log_ratio: log R, at most 0. It is -inf if infeasible, and NaN after a failure.
+        multiplier: λ. EL has p_i = 1 / (n (1 + λ'g_i)); ET and ETEL have p_i ∝ exp(λ'g_i).
+            It is NaN unless converged, and 0 for a column that depends on earlier ones.
+        rank: The rank of `g`, which is the statistic's degrees of freedom.
+        status: A `jaxel.Status`, as an integer.
+    """
+
+    log_ratio: Float[Array, "*batch"]
+    multiplier: Float[Array, "*batch q"]
+    rank: Int[Array, "*batch"]
+    status: Int[Array, "*batch"]
+    method: Divergence
+    _g: Float[AnyArray, "*#batch n q"] = eqx.field(repr=False)
+    _counts: Float[AnyArray, "*#batch n"] | None = eqx.field(repr=False)
+
+    @property
+    def statistic(self) -> Float[Array, "*batch"]:
+        """-2 log R."""
+        if isinstance(self.log_ratio, jax.Array):
+            return precision.call(lambda log_ratio: 0 - 2 * log_ratio, self.log_ratio)
+        return 0 - 2 * self.log_ratio  # The subtraction avoids a negative zero.
+
+    @property
+    def probabilities(self) -> Float[Array, "*batch n"]:
+        """Each row's probability, its count included. They are computed when read, from the same `g`."""
+        arguments = self._g, self._counts, self.multiplier, self.log_ratio
+        probabilities, drift = precision.call(functools.partial(_probabilities, self.method), *arguments)
+        if isinstance(self._g, np.ndarray) and not precision.is_traced(drift) and (np.asarray(drift) > 0.01).any():
+            raise ValueError("g or counts was changed in place after the solve; solve again, or pass a copy")
+        return probabilities
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _probabilities(
+    divergence: Divergence, g: Array, counts: Array | None, multiplier: Array, log_ratio: Array
+) -> tuple[Array, Array]:
+    """Also says how far these rows are from those that were solved."""
+
+    def of_one(g: Array, counts: Array | None, multiplier: Array) -> tuple[Array, Array]:
+        rows = Matrix(counts, g, g.T)
+        weight = divergence.weight(safe_index(rows, divergence.multiplier_sign * multiplier, divergence))
+        imbalance = abs(rows.moments(weight)) / Matrix(counts, abs(g), abs(g.T)).moments(weight)
+        return rows.counted(weight) / rows.total(weight), jnp.nanmax(imbalance)
+
+    if counts is None:
+        return jnp.vectorize(lambda g, m: of_one(g, None, m), signature="(n,q),(q)->(n),()")(g, multiplier)
+    return jnp.vectorize(of_one, signature="(n,q),(n),(q)->(n),()")(g, counts, multiplier)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _find_roots(divergence: Divergence, g: Array, counts: Array | None) -> Root:
+    core: Callable[..., Any] = functools.partial(find_root, divergence=divergence)
+    if counts is None:
+        return Root(*jnp.vectorize(lambda g: tuple(core(g, None)), signature="(n,q)->(),(q),(),()")(g))
+    return Root(*jnp.vectorize(lambda g, c: tuple(core(g, c)), signature="(n,q),(n)->(),(q),(),()")(g, counts))
+
+
+def _find_roots_now(divergence: Divergence, g: AnyArray, counts: AnyArray | None) -> Root:
+    devices = g.devices() if isinstance(g, jax.Array) else set()
+    if len(devices) > 1 or any(device.platform != "cpu" for device in devices):
+        return _find_roots(divergence, g, counts)
+    root = solve_on_host(np.asarray(g), None if counts is None else np.asarray(counts), divergence)
+    return jax.device_put(root, g.device if g.committed else None) if isinstance(g, jax.Array) else root
+
+
+def _checked(g: Any, counts: Any) -> tuple[AnyArray, AnyArray | None]:
+    g = precision.as_numbers(g, "g")
+    if g.ndim == 0:
+        raise ValueError("g must have shape (n,) or (..., n, q), with a row per observation, but is a scalar")
+    if g.ndim == 1:
+        g = g[:, None]
+    if 0 in g.shape[-2:]:
+        raise ValueError(f"g has no {'rows' if g.shape[-2] == 0 else 'columns'}: its shape is {g.shape}")
+    if counts is not None:
+        counts = precision.as_numbers(counts, "counts")
+        check_row_multipliers(counts, "counts", g.shape[-2])
+        try:
+            np.broadcast_shapes(g.shape[:-2], counts.shape[:-1])
+        except ValueError:
+            raise ValueError(f"the batch axes of g {g.shape} and counts {counts.shape} do not match") from None
+    return g, counts
+
+
+def solve(g: Any, method: Method = "el", counts: Any = None) -> Solution:
+    """Finds the probabilities nearest to uniform under which the rows of `g` have mean zero.
+
+    Args:
+        g: Moments of shape `(..., n, q)`, or `(n,)` for one moment. Leading axes are a batch.
+        method: `"el"`, `"et"`, `"etel"`, or a `jaxel.Divergence`.
+        counts: Frequencies of shape `(..., n)`: a row with count k stands for k rows.
+
+    Returns:
+        A `Solution`, differentiable to any order in `g` and `counts`. If 0 is outside the convex hull
+        of the rows, or on its edge, the status is `INFEASIBLE`, the log ratio -inf and its gradient 0.
+
+    Raises:
+        ValueError: For a wrong shape, negative counts, or NaN in a single problem. In a batch or
+            under a JAX transformation a faulty problem gets a status instead.
+        NumericalError: If a single problem can be proved neither feasible nor infeasible.
+    """
+    divergence = as_divergence(method)
+    g, counts = _checked(g, counts)
+    traced = precision.is_traced(g, counts)
+    find = _find_roots if traced else _find_roots_now
+    root = precision.call(functools.partial(find, divergence), g, counts)
+    if not traced and root.status.ndim == 0:
+        raise_on_failure(root.status, g)
+    return Solution(*root, divergence, g, counts)
+
+
+def raise_on_failure(status: Int[AnyArray, ""], g: Float[AnyArray, "n q"]) -> None:
+    verdict = Status(int(status))
+    if verdict == Status.NON_FINITE:
+        check_finite(g, "g")
+    if verdict not in (Status.CONVERGED, Status.INFEASIBLE):
+        raise NumericalError(verdict.message)

@@ -1,0 +1,1 @@
+"""What every verb shares: statuses, the precision boundary, padding and the use of cores."""

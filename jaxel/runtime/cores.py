@@ -1,0 +1,48 @@
+"""Using every core. XLA runs a compiled loop on one, so independent calls go to Python threads."""
+
+import collections
+import concurrent.futures
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import jax
+
+from jaxel.runtime.precision import float64_scope
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def default_platform() -> str:
+    """Where JAX puts new arrays in this thread: "cpu", "gpu" or "tpu"."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.default_backend() if device is None else getattr(device, "platform", device)
+
+
+def num_workers() -> int:
+    """Threads worth running: one per usable core, or two to keep an accelerator fed."""
+    if default_platform() != "cpu":
+        return 2
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_threads(work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+    """`map(work, tasks)` on every core, in float64. Results come in order, and only a few are held."""
+    device, workers = jax.config.jax_default_device, num_workers()  # type: ignore[attr-defined]
+
+    def in_scope(task: Task) -> Result:
+        with float64_scope(), jax.default_device(device):
+            return work(task)
+
+    pool = concurrent.futures.ThreadPoolExecutor(workers, thread_name_prefix="jaxel")
+    pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
+    try:
+        for task in tasks:
+            pending.append(pool.submit(in_scope, task))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,107 @@
+"""The boundary between a user's arrays and JAX.
+
+NumPy, pandas and list input is computed in float64, whatever JAX's flag says, and comes back as NumPy.
+JAX input keeps its dtype and comes back as JAX. No global setting is changed.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+Result = TypeVar("Result")
+
+AnyArray = Array | np.ndarray
+
+
+@contextlib.contextmanager
+def float64_scope() -> Iterator[None]:
+    """Computes at once and in float64, even inside a caller's `jit`. Each thread must enter its own."""
+    with jax.enable_x64(True), jax.core.eval_context():
+        yield
+
+
+def is_traced(*trees: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def as_numbers(values: Any, name: str) -> AnyArray:
+    """A JAX array as it is; anything else as NumPy float64."""
+    if not isinstance(values, jax.Array):
+        if isinstance(values, list | tuple) and is_traced(values):
+            return jnp.asarray(values)
+        try:
+            if np.ma.is_masked(values):
+                raise ValueError("some entries are masked")
+            values = np.asarray(values)
+            if values.dtype.kind in "mM":
+                raise ValueError(f"it has dtype {values.dtype}")
+            if values.dtype.kind != "c":
+                return values.astype(np.float64, copy=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if values.dtype.kind == "c":
+        raise ValueError(f"{name} must be real, not complex")
+    return values
+
+
+def as_key(key: int | PRNGKeyArray) -> PRNGKeyArray:
+    """A random key, from an integer seed or either kind of JAX key."""
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key
+    return jax.random.wrap_key_data(key) if np.ndim(key) == 1 else jax.random.key(key)
+
+
+def _is_float_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def jax_dtype(*trees: PyTree) -> np.dtype | None:
+    """The float dtype that the JAX arrays among the leaves call for, or None if there are none."""
+    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
+    if not arrays:
+        return None
+    floats = [array.dtype for array in arrays if _is_float_array(array)] or [jnp.result_type(float)]
+    return np.dtype(np.float64 if np.float64 in floats else np.float32)
+
+
+def working_dtype(*trees: PyTree) -> np.dtype:
+    """The dtype to compute in: JAX input's own, unless NumPy input can still have its float64."""
+    has_numpy = any(isinstance(leaf, np.ndarray) and _is_float_array(leaf) for leaf in jax.tree.leaves(trees))
+    dtype = jax_dtype(trees)
+    return np.dtype(np.float64) if dtype is None or (has_numpy and not is_traced(trees)) else dtype
+
+
+def cast(tree: PyTree, dtype: Any) -> PyTree:
+    """Gives each float array `dtype`. Narrowing a JAX array needs no scope; widening needs `float64_scope`."""
+
+    def cast_leaf(leaf: Any) -> Any:
+        if not _is_float_array(leaf):
+            return leaf
+        if isinstance(leaf, jax.Array):
+            return leaf if leaf.dtype == dtype else leaf.astype(dtype)
+        # A fresh view, because JAX remembers an array's float32 copy once a trace has closed over it.
+        return np.asarray(leaf, dtype).view()
+
+    return jax.tree.map(cast_leaf, tree)
+
+
+def to_numpy(tree: PyTree) -> PyTree:
+    """Writable NumPy arrays, and NumPy scalars in place of arrays without axes."""
+    return jax.tree.map(lambda leaf: np.array(leaf)[()] if isinstance(leaf, jax.Array) else leaf, tree)
+
+
+def call(function: Callable[..., Result], *arguments: PyTree) -> Result:
+    """Runs a JAX function under this module's rule."""
+    dtype, result_dtype = working_dtype(arguments), jax_dtype(arguments)
+    if is_traced(arguments):
+        return function(*cast(arguments, dtype))
+    with float64_scope():
+        result = function(*cast(arguments, dtype))
+        if result_dtype is None:
+            return to_numpy(result)
+        return jax.tree.map(jnp.asarray, cast(result, result_dtype))

@@ -1,0 +1,41 @@
+"""The verdict that travels with every number."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """How a computation ended. Results hold these as integers, so that they survive `vmap`.
+
+    `CONVERGED` and `INFEASIBLE` are answers. The rest are failures, and their numbers are NaN.
+    """
+
+    CONVERGED = 0
+    INFEASIBLE = 1
+    MAX_STEPS = 2
+    NON_FINITE = 3
+    BAD_COUNTS = 4
+    OUTSIDE_SUPPORT = 5
+    ZERO_LIKELIHOOD = 6
+
+    @property
+    def message(self) -> str:
+        """The cause and the next step, in words."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.CONVERGED: "converged",
+    Status.INFEASIBLE: "no positive weights balance the moments: 0 is not inside their convex hull",
+    Status.MAX_STEPS: (
+        "the solver proved neither feasibility nor infeasibility; 0 is too close to the edge of the "
+        "moments' convex hull for this precision. Use float64, or a parameter nearer the estimate"
+    ),
+    Status.NON_FINITE: "the input has NaN or infinite values; remove or replace them",
+    Status.BAD_COUNTS: "counts must be finite and non-negative, and at least one must be positive",
+    Status.OUTSIDE_SUPPORT: "an observation lies outside the family's support; check the family",
+    Status.ZERO_LIKELIHOOD: "every candidate has likelihood zero; give candidates nearer the data",
+}
+
+
+class NumericalError(RuntimeError):
+    """Valid input on which an eager call could not reach an answer."""
