@@ -1,2 +1,57 @@
-from jaxel.dual.solve import Solution, solve
-from jaxel.runtime.status import Status
+"""Inference by weighting, on JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxel import datasets, models
+    from jaxel.bayes.density import log_posterior
+    from jaxel.bayes.posterior import MixingWarning, Posterior
+    from jaxel.bayes.sample import sample
+    from jaxel.dual.divergences import EL, ET, ETEL, Divergence
+    from jaxel.dual.solve import Solution, solve
+    from jaxel.models.model import Model
+    from jaxel.runtime.status import NumericalError, Status
+    from jaxel.studies.run import run
+    from jaxel.weighted import families
+    from jaxel.weighted.estimate import WeightedEstimate, weighted_estimate
+    from jaxel.weighted.likelihood import log_likelihood_matrix
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EL", "ET", "ETEL", "Divergence", "MixingWarning", "Model", "NumericalError", "Posterior", "Solution", "Status",
+    "WeightedEstimate", "datasets", "families", "log_likelihood_matrix", "log_posterior", "models", "run",
+    "sample", "solve", "weighted_estimate",
+]
+
+# Names load on first use, so that `jaxel --help` does not wait for JAX, nor `solve` for pandas.
+_MODULES = {"datasets": "datasets", "families": "weighted.families", "models": "models"}
+_HOMES = {
+    "bayes.density": ["log_posterior"],
+    "bayes.posterior": ["MixingWarning", "Posterior"],
+    "bayes.sample": ["sample"],
+    "dual.divergences": ["EL", "ET", "ETEL", "Divergence"],
+    "dual.solve": ["Solution", "solve"],
+    "models.model": ["Model"],
+    "runtime.status": ["NumericalError", "Status"],
+    "studies.run": ["run"],
+    "weighted.estimate": ["WeightedEstimate", "weighted_estimate"],
+    "weighted.likelihood": ["log_likelihood_matrix"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxel' has no attribute {name!r}")
+    if name in _MODULES:
+        found = importlib.import_module(f"jaxel.{_MODULES[name]}")
+    else:
+        home = next(home for home, names in _HOMES.items() if name in names)
+        found = getattr(importlib.import_module(f"jaxel.{home}"), name)
+    globals()[name] = found
+    return found
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -56,11 +56,16 @@ def _step_length(rows: Matrix, divergence: Divergence, index: Array, move: Array
     The safe step can be tiny for the sake of an outlier whose tilted weight is negligible either way.
     """
 
-    def can_double(length: Array) -> Array:
-        weight = divergence.weight(index + 2 * length * move)
-        return (2 * length <= 1) & (weight >= 0).all() & (rows.total(weight * move) > 0)
+    def doubled(length: Array) -> Array:
+        return jnp.minimum(2 * length, 1)
 
-    return lax.while_loop(can_double, lambda length: 2 * length, safe)
+    def can_double(length: Array) -> Array:
+        weight = divergence.weight(index + doubled(length) * move)
+        # A full step ends a little before or after the bottom, so allow a slight upward slope.
+        return (length < 1) & (weight >= 0).all() & (rows.total(weight * move) > -0.1 * first_slope)
+
+    first_slope = rows.total(divergence.weight(index) * move)
+    return lax.while_loop(can_double, doubled, safe)
 
 
 def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -> _State:

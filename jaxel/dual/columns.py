@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,10 @@ from jaxtyping import Array, Float
 
 from jaxel.dual.rows import Flag, PerProblem, PerRow, Reduced, Rows
 
-MAX_UNROLLED = 6
+MAX_UNROLLED = 8
 
 _GROUP = 8  # LLVM unrolls a sum this short, and then vectorises the loop around it.
 _OUTPUTS_PER_PASS = 10  # With more, it stops vectorising.
-_BLOCK = 4040  # Rows that stay in the cache, and fill their short axes exactly.
 
 
 def _upper_triangle(q: int) -> list[tuple[int, int]]:
@@ -59,16 +59,18 @@ class Columns(Rows):
     def solve(system: list[Array]) -> tuple[list[PerProblem], PerProblem, None]:
         q = math.isqrt(2 * len(system)) - 1  # The system has q + q(q + 1)/2 entries.
         solution, upper = system[:q], dict(zip(_upper_triangle(q), system[q:], strict=True))
-        matrix = dict(upper)
-        for j, i in itertools.combinations(range(q), 2):
-            ratio = matrix[j, i] / matrix[j, j]
-            solution[i] -= ratio * solution[j]
-            for k in range(i, q):
-                matrix[i, k] -= ratio * matrix[j, k]
+        matrix, reciprocals = dict(upper), []
+        for j in range(q):
+            reciprocals.append(1 / matrix[j, j])  # XLA fuses products freely, but gives a division its own kernel.
+            for i in range(j + 1, q):
+                ratio = matrix[j, i] * reciprocals[j]
+                solution[i] -= ratio * solution[j]
+                for k in range(i, q):
+                    matrix[i, k] -= ratio * matrix[j, k]
         for j in reversed(range(q)):
             for k in range(j + 1, q):
                 solution[j] -= matrix[j, k] * solution[k]
-            solution[j] /= matrix[j, j]
+            solution[j] *= reciprocals[j]
         return solution, functools.reduce(jnp.minimum, [matrix[j, j] / upper[j, j] for j in range(q)]), None
 
 
@@ -86,8 +88,7 @@ class Lanes(Columns):
         axes = _short_axes(n, problems)
 
         def arrange(values: Float[Array, "problems n ..."]) -> Float[Array, "... problems"]:
-            padding = [(0, 0), (0, math.prod(axes) - n)] + [(0, 0)] * (values.ndim - 2)
-            padded = lax.optimization_barrier(jnp.pad(values, padding))
+            padded = lax.optimization_barrier(_pad_rows(values, math.prod(axes)))
             return padded.T.reshape(*values.shape[2:], *axes, problems)
 
         # Without the barriers, XLA pads and transposes once for each use.
@@ -112,6 +113,10 @@ class Lanes(Columns):
         return super().total_expm1(values) if self.counts is None else self.total(jnp.expm1(values))
 
 
+def _pad_rows(values: Float[Array, "problems n ..."], rows: int) -> Array:
+    return jnp.pad(values, [(0, 0), (0, rows - values.shape[1])] + [(0, 0)] * (values.ndim - 2))
+
+
 def _short_axes(n: int, problems: int) -> list[int]:
     """Axes whose product is n or a little more. All but the first are odd, because strides that are
     powers of two crowd into a few cache sets, which was measured at half the speed."""
@@ -120,39 +125,38 @@ def _short_axes(n: int, problems: int) -> list[int]:
     return [math.ceil(n / math.prod(later)), *later]
 
 
-def _reduce_rows(terms: list[PerRow], combine: Callable, identity: float) -> list[PerProblem]:
+def reduce_together(terms: list[Array], combine: Callable, identity: float, axis: int) -> list[Array]:
+    """Reduces several arrays in one pass."""
     identities = [np.array(identity, term.dtype) for term in terms]
+    return lax.reduce(terms, identities, lambda left, right: list(map(combine, left, right)), (axis,))
+
+
+def _reduce_rows(terms: list[PerRow], combine: Callable, identity: float) -> list[PerProblem]:
     for _ in terms[0].shape[:-1]:
-        terms = lax.reduce(terms, identities, lambda left, right: list(map(combine, left, right)), (0,))
+        terms = reduce_together(terms, combine, identity, 0)
     return terms
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """Problems too long for the cache. Each pass rearranges a block at a time, and stores nothing."""
+    """One problem too long for the cache, read where it lies. XLA shares its blocks among the cores."""
 
-    g: Float[Array, "problems n q"]
-    counts: Float[Array, "problems n"] | None
+    load: Callable[[], tuple[Float[Array, "1 n q"], Float[Array, "1 n"] | None]]
+    """Called in each pass: given the blocks as an array, XLA would first copy them."""
 
     solve = staticmethod(Columns.solve)
 
     def blank_factor(self) -> None:
         return None
 
-    def fold(self, combine: Callable, reduce: Callable[[Rows], Reduced]) -> Reduced:
-        n = self.g.shape[1]
+    def fold(self, combine: Any, reduce: Callable[[Rows], Reduced]) -> Reduced:
+        def in_blocks(values: Float[Array, "1 n ..."]) -> Float[Array, "blocks group groups 1 ..."]:
+            n = values.shape[1]
+            groups = min(range(100, 200), key=lambda groups: -n % (_GROUP * groups))  # Best with no padding.
+            return _pad_rows(values, n + -n % (_GROUP * groups)).reshape(-1, _GROUP, groups, 1, *values.shape[2:])
 
-        def reduce_block(start: Array) -> Reduced:
-            # The last block is moved back to end with the rows, so it must blank those seen already.
-            first = jnp.minimum(start, n - _BLOCK)
-            g, counts = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, _BLOCK, 1), (self.g, self.counts))
-            if n % _BLOCK:
-                g = jnp.where((first + jnp.arange(_BLOCK, dtype=jnp.int32) >= start)[:, None], g, 0)
-            return reduce(Lanes.of(g, counts))
+        def reduce_block(g: Array, counts: Array | None) -> Reduced:
+            return reduce(Lanes(counts, [g[..., j] for j in range(g.shape[-1])]))
 
-        parts = lax.map(reduce_block, np.arange(0, n, _BLOCK, dtype=np.int32))
+        parts = jax.vmap(reduce_block)(*jax.tree.map(in_blocks, self.load()))
         return jax.tree.map(lambda part: combine.reduce(part, axis=0), parts)
-
-
-def in_columns(g: Float[Array, "problems n q"], counts: Float[Array, "problems n"] | None) -> Lanes | Blocks:
-    return Lanes.of(g, counts) if g.shape[1] <= 8 * _BLOCK else Blocks(g, counts)

@@ -74,7 +74,7 @@ def _implicit_jvp(divergence: Divergence, careful: bool, primals: Any, tangents:
 
         def of_moving(values: list[Array], free_multiplier: Array | None) -> Array:
             g, counts, size = (values[moving.index(i)] if i in moving else x for i, x in enumerate(primals))
-            return function(Matrix(counts, g, g.T), size, multiplier if free_multiplier is None else free_multiplier)
+            return function(Matrix.of(g, counts), size, multiplier if free_multiplier is None else free_multiplier)
 
         at = [primals[i] for i in moving], None if multiplier_tangent is None else multiplier
         return jax.jvp(of_moving, at, ([tangents[i] for i in moving], multiplier_tangent))[1]
@@ -86,7 +86,7 @@ def _implicit_jvp(divergence: Divergence, careful: bool, primals: Any, tangents:
         return divergence.log_ratio(divergence.totals(rows, safe_index(rows, multiplier, divergence)), size)
 
     g, counts, _ = primals
-    inverse = _inverse_curvature(Matrix(counts, g, g.T), multiplier, kept & (status == Status.CONVERGED), divergence)
+    inverse = _inverse_curvature(Matrix.of(g, counts), multiplier, kept & (status == Status.CONVERGED), divergence)
     multiplier_tangent = inverse(derivative(balance, None))
     log_ratio_tangent = derivative(log_ratio, None if divergence.stationary else multiplier_tangent)
     constant = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in (status, kept)]
@@ -102,7 +102,7 @@ def _inverse_curvature(rows: Matrix, multiplier: Array, kept: Bool[Array, " q"],
     curvature = rows.counted(divergence.weight(index) * divergence.decay(index))
     # Any fixed basis gives the same inverse. In this one the system is the identity to within rounding,
     # so nothing is lost near the hull's edge, where the normal equations would be singular.
-    basis = orthogonalise(lax.stop_gradient(rows.columns * jnp.sqrt(lax.stop_gradient(curvature))), kept)
+    basis = orthogonalise(lax.stop_gradient(rows.columns) * jnp.sqrt(lax.stop_gradient(curvature)), kept)
     whitened = product(basis.transform, rows.columns)
     system = product(whitened * curvature, whitened.T) + jnp.diag(~basis.kept).astype(curvature.dtype)
     return lambda vector: product(jnp.linalg.solve(system, product(basis.transform, vector)), basis.transform)

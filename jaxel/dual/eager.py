@@ -1,7 +1,9 @@
 """Solving arrays that are in host memory: in pieces of a few fixed shapes, on every core."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -10,16 +12,16 @@ from jaxtyping import Array, Float
 from jaxel.dual.derivatives import Root, find_root
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.newton import UNDECIDED
-from jaxel.runtime.cores import default_platform, in_threads
-from jaxel.runtime.padding import aligned_empty, padded_size
+from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads
+from jaxel.runtime.padding import padded_size, scratch
 
-_CPU_PIECE = 2**19  # Entries of g in a call: enough to hide its cost, few enough to stay in the cache.
+_CPU_PIECE = 2**20  # Entries of g in a call: enough to hide its cost, few enough to stay in the cache.
 _ACCELERATOR_PIECE = 2**25
+_SPLIT_FROM = 2**16
 _MOST_PROBLEMS = 2**20
 _EXACT_ROWS_FROM = 2**18  # In a batch with this many entries, padding would cost more than it saves.
 
 
-@functools.partial(jax.jit, static_argnames=["divergence", "careful"])
 def _solve_piece(
     g: Array, counts: Array | None, num_rows: int, divergence: Divergence, careful: bool
 ) -> Float[Array, "problems fields"]:
@@ -33,13 +35,24 @@ def _solve_piece(
     return fields(g, counts)[None] if axes == (None, None) else jax.vmap(fields, axes)(g, counts)
 
 
-def _stage(values: np.ndarray, problems: int, rows: int) -> np.ndarray:
-    """A copy that XLA can use in place, with rows of zeros added, and the first problem repeated."""
-    staged = aligned_empty((problems, rows, *values.shape[2:]), values.dtype)
-    staged[: len(values), : values.shape[1]] = values
-    staged[: len(values), values.shape[1] :] = 0
-    staged[len(values) :] = staged[0]
-    return staged
+_jit = functools.partial(jax.jit, static_argnames=["divergence", "careful"])
+_solve_only_piece = _jit(_solve_piece)
+_solve_one_of_many = _jit(_solve_piece, compiler_options=ONE_CORE)
+
+
+@contextlib.contextmanager
+def _staged(values: np.ndarray | None, start: int, problems: int, rows: int) -> Iterator[np.ndarray | None]:
+    """A piece of the batch, filled up with rows of zeros and with copies of its first problem."""
+    if values is None:
+        yield None
+        return
+    shared = len(values) == 1
+    piece = values if shared else values[start : start + problems]
+    with scratch((1 if shared else problems, rows, *values.shape[2:]), values.dtype) as staged:
+        staged[: len(piece), : piece.shape[1]] = piece
+        staged[: len(piece), piece.shape[1] :] = 0
+        staged[len(piece) :] = staged[0]
+        yield staged[0] if shared else staged
 
 
 def _solve_table(g: np.ndarray, counts: np.ndarray | None, divergence: Divergence, careful: bool) -> np.ndarray:
@@ -48,15 +61,16 @@ def _solve_table(g: np.ndarray, counts: np.ndarray | None, divergence: Divergenc
     problems = max(len(g), 1 if counts is None else len(counts))
     rows = n if problems > 1 and problems * n * q >= _EXACT_ROWS_FROM else padded_size(n)
     entries = _CPU_PIECE if default_platform() == "cpu" else _ACCELERATOR_PIECE
-    piece = min(max(1, entries // (rows * q)), _MOST_PROBLEMS, 4 ** math.ceil(math.log(problems, 4)))
+    # Small batches come in few sizes, and large ones in at least two pieces.
+    piece = min(max(1, entries // (rows * q)), _MOST_PROBLEMS, padded_size(problems) if problems > 1 else 1)
+    if piece >= problems > 1 and problems * rows * q >= _SPLIT_FROM:
+        piece //= 2
 
-    def part(values: np.ndarray | None, start: int) -> np.ndarray | None:
-        if values is None:
-            return None
-        return _stage(values, 1, rows)[0] if len(values) == 1 else _stage(values[start : start + piece], piece, rows)
+    solve_piece = _solve_only_piece if piece == 1 == problems else _solve_one_of_many
 
     def solve_from(start: int) -> np.ndarray:
-        return np.asarray(_solve_piece(part(g, start), part(counts, start), n, divergence, careful))
+        with _staged(g, start, piece, rows) as g_piece, _staged(counts, start, piece, rows) as counts_piece:
+            return np.asarray(solve_piece(g_piece, counts_piece, n, divergence, careful))
 
     if problems <= piece:
         return solve_from(0)[:problems].copy()

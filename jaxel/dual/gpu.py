@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxel.dual.careful import Outcome
-from jaxel.dual.columns import MAX_UNROLLED, Columns
+from jaxel.dual.columns import Columns
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.newton import RUNNING, Progress, iterate
 from jaxel.dual.schedule import Batch
 
 _THREADS = 128
 _ENTRIES_PER_THREAD = 48  # Beyond this the columns and their products no longer fit a thread's registers.
+_MOST_MOMENTS = 6
 _HOPPER = 9.0
 
 
@@ -26,7 +27,7 @@ def kernel_serves(batch: Batch) -> bool:
         jax.__version_info__ >= (0, 11)
         and all(_HOPPER <= capability < 11 for capability in capabilities)
         and batch.counts is None
-        and q <= MAX_UNROLLED
+        and q <= _MOST_MOMENTS
         and n >= _THREADS // 4  # With fewer rows most threads would idle.
         and math.ceil(n / _THREADS) * (q + 1) <= _ENTRIES_PER_THREAD
     )

@@ -2,12 +2,22 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
+from jaxel.dual.columns import reduce_together
 from jaxel.dual.rows import Flag, PerProblem, PerRow, Rows
+
+
+def _sum_rows(terms: Float[Array, "*leading n"]) -> Float[Array, "*leading"]:
+    """`terms.sum(-1)`, in the form that XLA vectorises (see `Lanes`)."""
+    eighth = terms.shape[-1] // 8
+    halves = [half.reshape(*terms.shape[:-1], 4, eighth) for half in jnp.split(terms[..., : 8 * eighth], 2, -1)]
+    left, right = reduce_together(halves, lax.add, 0, terms.ndim - 1)
+    return (left + right).sum(-1) + terms[..., 8 * eighth :].sum(-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +29,7 @@ class Matrix(Rows):
 
     @classmethod
     def of(cls, g: Float[Array, "*problems n q"], counts: Float[Array, "*problems n"] | None) -> "Matrix":
-        # Without the barrier, XLA transposes once for each use.
-        return cls(counts, g, lax.optimization_barrier(g.mT))
+        return cls(counts, g, g.mT)
 
     def project(self, vector: Float[Array, "q *problems"]) -> PerRow:
         return jnp.einsum("q...,...qn->...n", vector, self.columns, precision="highest")
@@ -48,7 +57,11 @@ class Matrix(Rows):
             curved = self.columns * self.counted(curvature)[..., None, :]
             return lax.linalg.cholesky(jnp.matmul(curved, self.g, precision="highest"), symmetrize_input=False)
 
-        return [self.moments(weight), lax.cond(reuse, lambda: factor, factorise)]
+        if jax.__version_info__ >= (0, 12):  # Its products with a vector are not vectorised along rows.
+            moments = _sum_rows(self.columns * self.counted(weight)[..., None, :])
+        else:
+            moments = self.moments(weight)
+        return [moments, lax.cond(reuse, lambda: factor, factorise)]
 
     @staticmethod
     def solve(system: list[Array]) -> tuple[Float[Array, "q *problems"], PerProblem, Array]:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.careful import Outcome, solve_carefully
-from jaxel.dual.columns import MAX_UNROLLED, in_columns
+from jaxel.dual.columns import MAX_UNROLLED, Blocks, Lanes
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.newton import RUNNING, UNDECIDED, Progress, iterate
@@ -21,7 +21,9 @@ Results = TypeVar("Results")
 Indices = Int[Array, " chunk"]
 
 _STRAGGLERS = 8  # A chunk is put aside once no more than one problem in this many is still running.
-_VECTOR = 4  # Fewer problems than this fill no vector register, and spoil the one along the rows.
+_BLOCKS_FROM = 2**15
+_VECTOR = 4  # Doubles in a vector register.
+_FEWEST_LANES = 40  # With fewer problems side by side, vectorising along one problem's rows is faster.
 
 
 class Budget(NamedTuple):
@@ -32,9 +34,7 @@ class Budget(NamedTuple):
     careful_entries: int
 
 
-# From JAX 0.12 a whole loop is one CPU kernel, so there are no launches for a chunk to share.
-_CPU_ENTRIES = 2**9 if jax.__version_info__ >= (0, 12) else 2**16
-CPU = Budget(fast_entries=_CPU_ENTRIES, fast_problems=120, careful_entries=2**11)
+CPU = Budget(fast_entries=2**15, fast_problems=120, careful_entries=2**11)
 ACCELERATOR = Budget(fast_entries=2**26, fast_problems=2**20, careful_entries=2**22)
 
 
@@ -68,7 +68,7 @@ class Batch(NamedTuple):
             return Batch(g, None)
         counts = self._take(self.counts, 1, indices)
         # Multiplying, unlike selecting, keeps a NaN in such a row visible.
-        return Batch(g * (counts != 0)[..., None], jnp.where(counts < 0, jnp.nan, counts))
+        return Batch(g * jnp.sign(counts)[..., None], jnp.where(counts < 0, jnp.nan, counts))
 
 
 def _gather(values: Array, indices: Indices) -> Array:
@@ -109,32 +109,39 @@ def _drain(
 
 def _chunk_size(batch: Batch, entries: int, problems: int) -> int:
     fitting = min(problems, entries // math.prod(batch.g.shape[-2:]))
-    if min(fitting, batch.size) < _VECTOR:
-        return 1
-    return min(batch.size, fitting - fitting % _VECTOR)
+    return max(1, min(batch.size, fitting - fitting % _VECTOR))
 
 
 def solve_quickly(batch: Batch, divergence: Divergence, budget: Budget) -> Outcome:
     """Runs the fast iteration on every problem. The outcome has one batch axis."""
-    q, dtype = batch.g.shape[-1], batch.g.dtype
+    (n, q), dtype = batch.g.shape[-2:], batch.g.dtype
     chunk = _chunk_size(batch, budget.fast_entries, budget.fast_problems)
+    if budget is CPU and q <= MAX_UNROLLED and chunk < _FEWEST_LANES:
+        chunk = 1
     stragglers = 0 if chunk == batch.size else chunk // _STRAGGLERS
 
     # A problem's results are one row of floats, because each gather and scatter has a fixed cost.
     def advance(indices: Indices | None, table: Float[Array, "chunk fields"]) -> tuple[Array, Array]:
         status, steps, multiplier = table[:, 0].astype(jnp.int32), table[:, 1].astype(jnp.int32), table.T[2 : 2 + q]
         if q <= MAX_UNROLLED:
-            rows, start = in_columns(*batch.take(indices)), Progress(list(multiplier), status, steps)
+            long = chunk == 1 and n >= _BLOCKS_FROM
+            rows = Blocks(lambda: batch.take(indices)) if long else Lanes.of(*batch.take(indices))
+            start = Progress(list(multiplier), status, steps)
         else:
-            rows, start = Matrix.of(*batch.take(indices)), Progress(multiplier, status, steps)
+            problems, start = batch.take(indices), Progress(multiplier, status, steps)
+            if chunk == 1:  # With a batch axis of length 1, XLA transposes g once for each use.
+                problems, start = jax.tree.map(lambda x: x[0], problems), jax.tree.map(lambda x: x[..., 0], start)
+            rows = Matrix.of(*problems)
         end, totals = iterate(rows, divergence, start, lambda running: running.sum() > stragglers)
         fields = [end.status.astype(dtype)[None], end.steps.astype(dtype)[None], jnp.asarray(end.multiplier)]
-        return jnp.concatenate([*fields, jnp.stack(totals)]).T, end.status == RUNNING
+        return jnp.concatenate([*fields, jnp.stack(totals)]).reshape(-1, chunk).T, end.status == RUNNING
 
     first_row = np.array([RUNNING] + [0] * (1 + q + divergence.num_totals), dtype)
     table = jnp.broadcast_to(first_row, (batch.size, len(first_row)))
     if chunk == batch.size:
         table, _ = advance(None, table)
+    elif chunk == 1:
+        table = lax.map(lambda index: advance(index[None], table[:1])[0][0], jnp.arange(batch.size, dtype=jnp.int32))
     else:
         table = _drain(advance, table, jnp.arange(batch.size, dtype=jnp.int32), jnp.int32(batch.size), chunk)
     kept = jnp.ones((batch.size, q), bool)

@@ -19,6 +19,8 @@ from jaxel.runtime.checks import check_finite, check_row_multipliers
 from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import NumericalError, Status
 
+_LARGEST_DRIFT = 1e-6
+
 
 class Solution(eqx.Module):
     """The weights that balance `g`, with a leading axis for each batch axis.
@@ -51,7 +53,8 @@ class Solution(eqx.Module):
         """Each row's probability, its count included. They are computed when read, from the same `g`."""
         arguments = self._g, self._counts, self.multiplier, self.log_ratio
         probabilities, drift = precision.call(functools.partial(_probabilities, self.method), *arguments)
-        if isinstance(self._g, np.ndarray) and not precision.is_traced(drift) and (np.asarray(drift) > 0.01).any():
+        # Keeping a copy of g would cost a good part of the solve, so check that it is still the same g.
+        if isinstance(self.log_ratio, np.ndarray | np.generic) and (drift > _LARGEST_DRIFT).any():
             raise ValueError("g or counts was changed in place after the solve; solve again, or pass a copy")
         return probabilities
 
@@ -60,25 +63,31 @@ class Solution(eqx.Module):
 def _probabilities(
     divergence: Divergence, g: Array, counts: Array | None, multiplier: Array, log_ratio: Array
 ) -> tuple[Array, Array]:
-    """Also says how far these rows are from those that were solved."""
+    """Also gives how far these rows now are from having `log_ratio`, beyond what rounding explains."""
 
-    def of_one(g: Array, counts: Array | None, multiplier: Array) -> tuple[Array, Array]:
-        rows = Matrix(counts, g, g.T)
-        weight = divergence.weight(safe_index(rows, divergence.multiplier_sign * multiplier, divergence))
-        imbalance = abs(rows.moments(weight)) / Matrix(counts, abs(g), abs(g.T)).moments(weight)
-        return rows.counted(weight) / rows.total(weight), jnp.nanmax(imbalance)
+    def of_one(g: Array, counts: Array | None, multiplier: Array, log_ratio: Array) -> tuple[Array, Array]:
+        rows = Matrix.of(g, counts)
+        index = safe_index(rows, divergence.multiplier_sign * multiplier, divergence)
+        weight = divergence.weight(index)
+        recomputed = divergence.log_ratio(divergence.totals(rows, index), rows.total(jnp.ones_like(index)))
+        drift = abs(recomputed - log_ratio) / (1 + rows.total(abs(g) @ abs(multiplier)))
+        drift = jnp.where(jnp.isfinite(log_ratio), jnp.nan_to_num(drift, nan=jnp.inf), 0)
+        return rows.counted(weight) / rows.total(weight), drift
 
+    return _over_batch(of_one, "(q),()->(n),()", g, counts, multiplier, log_ratio)
+
+
+def _over_batch(function: Callable, signature: str, g: Array, counts: Array | None, *others: Array) -> Any:
+    """Maps a function of one problem's g, counts and `others`; `signature` covers the others and the results."""
+    tail = signature if signature.startswith("->") else f",{signature}"
     if counts is None:
-        return jnp.vectorize(lambda g, m: of_one(g, None, m), signature="(n,q),(q)->(n),()")(g, multiplier)
-    return jnp.vectorize(of_one, signature="(n,q),(n),(q)->(n),()")(g, counts, multiplier)
+        return jnp.vectorize(lambda g, *rest: function(g, None, *rest), signature=f"(n,q){tail}")(g, *others)
+    return jnp.vectorize(function, signature=f"(n,q),(n){tail}")(g, counts, *others)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _find_roots(divergence: Divergence, g: Array, counts: Array | None) -> Root:
-    core: Callable[..., Any] = functools.partial(find_root, divergence=divergence)
-    if counts is None:
-        return Root(*jnp.vectorize(lambda g: tuple(core(g, None)), signature="(n,q)->(),(q),(),()")(g))
-    return Root(*jnp.vectorize(lambda g, c: tuple(core(g, c)), signature="(n,q),(n)->(),(q),(),()")(g, counts))
+    return Root(*_over_batch(lambda *problem: tuple(find_root(*problem, divergence)), "->(),(q),(),()", g, counts))
 
 
 def _find_roots_now(divergence: Divergence, g: AnyArray, counts: AnyArray | None) -> Root:

@@ -13,6 +13,9 @@ from jaxel.runtime.precision import float64_scope
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+"""Compiler options for code run by `in_threads`: with every core busy, splitting operations only adds waits."""
+
 
 def default_platform() -> str:
     """Where JAX puts new arrays in this thread: "cpu", "gpu" or "tpu"."""

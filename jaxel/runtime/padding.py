@@ -1,10 +1,16 @@
 """Rounding shapes up, so that data of nearby sizes share compiled code."""
 
+import contextlib
 import math
+import queue
+from collections.abc import Iterator
 
 import numpy as np
 
 _ALIGNMENT = 64  # XLA's CPU backend uses an array so aligned in place, and copies any other, slowly.
+_LARGEST_KEPT = 2**26
+
+_spare_buffers: queue.LifoQueue[np.ndarray] = queue.LifoQueue()
 
 
 def padded_size(size: int) -> int:
@@ -15,16 +21,31 @@ def padded_size(size: int) -> int:
     return math.ceil(size / step) * step
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+def _aligned(buffer: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     start = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[start : start + size].view(dtype).reshape(shape)
+    return buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def scratch(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
+    """An uninitialised array that XLA can use in place. Its memory is lent again afterwards, because
+    the page faults of fresh memory cost more than a solve."""
+    size = math.prod(shape) * dtype.itemsize + _ALIGNMENT
+    try:
+        buffer = _spare_buffers.get_nowait()
+    except queue.Empty:
+        buffer = np.empty(0, np.uint8)
+    if len(buffer) < size:
+        buffer = np.empty(size, np.uint8)
+    yield _aligned(buffer, shape, dtype)
+    if len(buffer) <= _LARGEST_KEPT:
+        _spare_buffers.put(buffer)
 
 
 def pad_rows(values: np.ndarray, rows: int) -> np.ndarray:
     """Repeats the first row up to `rows`. A real row is safe in any function of the data; zeros are not."""
-    padded = aligned_empty((rows, *values.shape[1:]), values.dtype)
+    shape = (rows, *values.shape[1:])
+    padded = _aligned(np.empty(math.prod(shape) * values.itemsize + _ALIGNMENT, np.uint8), shape, values.dtype)
     padded[: len(values)] = values
     padded[len(values) :] = values[0]
     return padded
