@@ -20,9 +20,26 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "EL", "ET", "ETEL", "Divergence", "MixingWarning", "Model", "NumericalError", "Posterior", "Solution", "Status",
-    "WeightedEstimate", "datasets", "families", "log_likelihood_matrix", "log_posterior", "models", "run",
-    "sample", "solve", "weighted_estimate",
+    "EL",
+    "ET",
+    "ETEL",
+    "Divergence",
+    "MixingWarning",
+    "Model",
+    "NumericalError",
+    "Posterior",
+    "Solution",
+    "Status",
+    "WeightedEstimate",
+    "datasets",
+    "families",
+    "log_likelihood_matrix",
+    "log_posterior",
+    "models",
+    "run",
+    "sample",
+    "solve",
+    "weighted_estimate",
 ]
 
 # Names load on first use, so that `jaxel --help` does not wait for JAX, nor `solve` for pandas.

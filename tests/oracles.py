@@ -38,7 +38,9 @@ def precise_log_ratio(g, method="el", counts=None):
 
         def objective(multiplier):
             w = weights(multiplier)
-            return mpmath.fdot(counts, map(mpmath.log, w) if method == "el" else w) if min(w) > 0 else mpmath.inf
+            return (
+                mpmath.fdot(counts, map(mpmath.log, w) if method == "el" else w) if min(w) > 0 else mpmath.inf
+            )
 
         for _ in range(500):
             terms = list(zip(counts, weights(multiplier), rows, strict=True))

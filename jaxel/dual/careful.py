@@ -103,7 +103,9 @@ def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -
     return lax.while_loop(lambda now: now.status == RUNNING, step, start)
 
 
-def solve_carefully(g: Float[Array, "n q"], counts: Float[Array, " n"] | None, divergence: Divergence) -> Outcome:
+def solve_carefully(
+    g: Float[Array, "n q"], counts: Float[Array, " n"] | None, divergence: Divergence
+) -> Outcome:
     """Solves one problem. Rows with count 0 must already be zero."""
     status = jnp.where(jnp.isfinite(g).all(), jnp.int32(RUNNING), jnp.int32(Status.NON_FINITE))
     if counts is not None:

@@ -14,11 +14,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxel.dual.rows import Flag, PerProblem, PerRow, Reduced, Rows
+from jaxel.runtime.reductions import GROUP, reduce_together
 
 MAX_UNROLLED = 8
 
-_GROUP = 8  # LLVM unrolls a sum this short, and then vectorises the loop around it.
-_OUTPUTS_PER_PASS = 10  # With more, it stops vectorising.
+_OUTPUTS_PER_PASS = 10  # With more, LLVM stops vectorising.
 
 
 def _upper_triangle(q: int) -> list[tuple[int, int]]:
@@ -49,7 +49,9 @@ class Columns(Rows):
     def total_expm1(self, values: PerRow) -> PerProblem:
         return self.total(jnp.exp(values) - 1)
 
-    def system(self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None) -> list[Array]:
+    def system(
+        self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None
+    ) -> list[Array]:
         weight, curvature = self.counted(weight), self.counted(curvature)
         curved = [curvature * column for column in self.columns]
         products = [curved[j] * self.columns[k] for j, k in _upper_triangle(len(curved))]
@@ -61,7 +63,9 @@ class Columns(Rows):
         solution, upper = system[:q], dict(zip(_upper_triangle(q), system[q:], strict=True))
         matrix, reciprocals = dict(upper), []
         for j in range(q):
-            reciprocals.append(1 / matrix[j, j])  # XLA fuses products freely, but gives a division its own kernel.
+            reciprocals.append(
+                1 / matrix[j, j]
+            )  # XLA fuses products freely, but gives a division its own kernel.
             for i in range(j + 1, q):
                 ratio = matrix[j, i] * reciprocals[j]
                 solution[i] -= ratio * solution[j]
@@ -76,11 +80,7 @@ class Columns(Rows):
 
 @dataclasses.dataclass(frozen=True)
 class Lanes(Columns):
-    """Problems side by side on the last axis, with the rows split over several short axes before it.
-
-    XLA's CPU backend makes one pass over memory for a reduction with several outputs, but never
-    vectorises along the reduced axis. Reducing one short axis at a time leaves it the others.
-    """
+    """Problems side by side on the last axis, with the rows split over short axes for `reduce_together`."""
 
     @classmethod
     def of(cls, g: Float[Array, "problems n q"], counts: Float[Array, "problems n"] | None) -> "Lanes":
@@ -120,15 +120,9 @@ def _pad_rows(values: Float[Array, "problems n ..."], rows: int) -> Array:
 def _short_axes(n: int, problems: int) -> list[int]:
     """Axes whose product is n or a little more. All but the first are odd, because strides that are
     powers of two crowd into a few cache sets, which was measured at half the speed."""
-    groups = math.ceil(n / _GROUP)
+    groups = math.ceil(n / GROUP)
     later = [5, math.ceil(groups / 5) | 1] if groups > (256 if problems == 1 else 40) else [groups | 1]
     return [math.ceil(n / math.prod(later)), *later]
-
-
-def reduce_together(terms: list[Array], combine: Callable, identity: float, axis: int) -> list[Array]:
-    """Reduces several arrays in one pass."""
-    identities = [np.array(identity, term.dtype) for term in terms]
-    return lax.reduce(terms, identities, lambda left, right: list(map(combine, left, right)), (axis,))
 
 
 def _reduce_rows(terms: list[PerRow], combine: Callable, identity: float) -> list[PerProblem]:
@@ -152,8 +146,10 @@ class Blocks:
     def fold(self, combine: Any, reduce: Callable[[Rows], Reduced]) -> Reduced:
         def in_blocks(values: Float[Array, "1 n ..."]) -> Float[Array, "blocks group groups 1 ..."]:
             n = values.shape[1]
-            groups = min(range(100, 200), key=lambda groups: -n % (_GROUP * groups))  # Best with no padding.
-            return _pad_rows(values, n + -n % (_GROUP * groups)).reshape(-1, _GROUP, groups, 1, *values.shape[2:])
+            groups = min(range(100, 200), key=lambda groups: -n % (GROUP * groups))  # Best with no padding.
+            return _pad_rows(values, n + -n % (GROUP * groups)).reshape(
+                -1, GROUP, groups, 1, *values.shape[2:]
+            )
 
         def reduce_block(g: Array, counts: Array | None) -> Reduced:
             return reduce(Lanes(counts, [g[..., j] for j in range(g.shape[-1])]))

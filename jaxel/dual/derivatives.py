@@ -74,7 +74,9 @@ def _implicit_jvp(divergence: Divergence, careful: bool, primals: Any, tangents:
 
         def of_moving(values: list[Array], free_multiplier: Array | None) -> Array:
             g, counts, size = (values[moving.index(i)] if i in moving else x for i, x in enumerate(primals))
-            return function(Matrix.of(g, counts), size, multiplier if free_multiplier is None else free_multiplier)
+            return function(
+                Matrix.of(g, counts), size, multiplier if free_multiplier is None else free_multiplier
+            )
 
         at = [primals[i] for i in moving], None if multiplier_tangent is None else multiplier
         return jax.jvp(of_moving, at, ([tangents[i] for i in moving], multiplier_tangent))[1]
@@ -86,7 +88,9 @@ def _implicit_jvp(divergence: Divergence, careful: bool, primals: Any, tangents:
         return divergence.log_ratio(divergence.totals(rows, safe_index(rows, multiplier, divergence)), size)
 
     g, counts, _ = primals
-    inverse = _inverse_curvature(Matrix.of(g, counts), multiplier, kept & (status == Status.CONVERGED), divergence)
+    inverse = _inverse_curvature(
+        Matrix.of(g, counts), multiplier, kept & (status == Status.CONVERGED), divergence
+    )
     multiplier_tangent = inverse(derivative(balance, None))
     log_ratio_tangent = derivative(log_ratio, None if divergence.stationary else multiplier_tangent)
     constant = [SymbolicZero(jax.typeof(x).to_tangent_aval()) for x in (status, kept)]
@@ -96,7 +100,9 @@ def _implicit_jvp(divergence: Divergence, careful: bool, primals: Any, tangents:
 _implicit.defjvp(_implicit_jvp, symbolic_zeros=True)
 
 
-def _inverse_curvature(rows: Matrix, multiplier: Array, kept: Bool[Array, " q"], divergence: Divergence) -> Any:
+def _inverse_curvature(
+    rows: Matrix, multiplier: Array, kept: Bool[Array, " q"], divergence: Divergence
+) -> Any:
     """v ↦ (Σ c w decay g g')⁻¹ v on the kept columns, differentiable to any order."""
     index = safe_index(rows, multiplier, divergence)
     curvature = rows.counted(divergence.weight(index) * divergence.decay(index))

@@ -87,14 +87,14 @@ class ETEL(ET):
 
 Method = str | Divergence
 
-_BY_NAME: dict[str, Divergence] = {"el": EL(), "et": ET(), "etel": ETEL()}
+METHODS: dict[str, Divergence] = {"el": EL(), "et": ET(), "etel": ETEL()}
 
 
 def as_divergence(method: Method) -> Divergence:
     """The object that a `method` argument abbreviates."""
     if isinstance(method, Divergence):
         return method
-    if isinstance(method, str) and method.lower() in _BY_NAME:
-        return _BY_NAME[method.lower()]
-    names = ", ".join(map(repr, _BY_NAME))
+    if isinstance(method, str) and method.lower() in METHODS:
+        return METHODS[method.lower()]
+    names = ", ".join(map(repr, METHODS))
     raise ValueError(f"unknown method {method!r}: use one of {names}, or a jaxel.Divergence")

@@ -55,7 +55,9 @@ def _staged(values: np.ndarray | None, start: int, problems: int, rows: int) -> 
         yield staged[0] if shared else staged
 
 
-def _solve_table(g: np.ndarray, counts: np.ndarray | None, divergence: Divergence, careful: bool) -> np.ndarray:
+def _solve_table(
+    g: np.ndarray, counts: np.ndarray | None, divergence: Divergence, careful: bool
+) -> np.ndarray:
     """Both arrays have one batch axis, which has length 1 if the array is shared."""
     n, q = g.shape[1:]
     problems = max(len(g), 1 if counts is None else len(counts))
@@ -86,7 +88,9 @@ def solve_on_host(
     def flat(values: np.ndarray, problem_rank: int) -> np.ndarray:
         problem_shape = values.shape[-problem_rank:]
         shared = values.size == math.prod(problem_shape)
-        return (values if shared else np.broadcast_to(values, shape + problem_shape)).reshape(-1, *problem_shape)
+        return (values if shared else np.broadcast_to(values, shape + problem_shape)).reshape(
+            -1, *problem_shape
+        )
 
     if 0 in shape:
         table = np.empty((0, 3 + g.shape[-1]), g.dtype)
@@ -97,4 +101,9 @@ def solve_on_host(
             g, counts = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], (g, counts))
             table[undecided] = _solve_table(g, counts, divergence, careful=True)
     table = table.reshape(*shape, table.shape[1])
-    return Root(table[..., 0][()], table[..., 3:], table[..., 1].astype(np.int32)[()], table[..., 2].astype(np.int32)[()])
+    return Root(
+        table[..., 0][()],
+        table[..., 3:],
+        table[..., 1].astype(np.int32)[()],
+        table[..., 2].astype(np.int32)[()],
+    )

@@ -55,6 +55,8 @@ def solve_fused(batch: Batch, divergence: Divergence, interpret: Any = None) -> 
         jax.ShapeDtypeStruct((problems, q + divergence.num_totals), g.dtype),
         jax.ShapeDtypeStruct((problems,), jnp.int32),
     )
-    kernel = plgpu.kernel(body, out_type=outputs, grid=(problems,), grid_names=("problem",), interpret=interpret)
+    kernel = plgpu.kernel(
+        body, out_type=outputs, grid=(problems,), grid_names=("problem",), interpret=interpret
+    )
     numbers, status = kernel(columns)
     return Outcome(numbers[:, :q], numbers[:, q:], status, jnp.ones((problems, q), bool))

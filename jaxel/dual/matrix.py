@@ -8,14 +8,16 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
-from jaxel.dual.columns import reduce_together
 from jaxel.dual.rows import Flag, PerProblem, PerRow, Rows
+from jaxel.runtime.reductions import reduce_together
 
 
 def _sum_rows(terms: Float[Array, "*leading n"]) -> Float[Array, "*leading"]:
-    """`terms.sum(-1)`, in the form that XLA vectorises (see `Lanes`)."""
+    """`terms.sum(-1)`, in the form that XLA vectorises."""
     eighth = terms.shape[-1] // 8
-    halves = [half.reshape(*terms.shape[:-1], 4, eighth) for half in jnp.split(terms[..., : 8 * eighth], 2, -1)]
+    halves = [
+        half.reshape(*terms.shape[:-1], 4, eighth) for half in jnp.split(terms[..., : 8 * eighth], 2, -1)
+    ]
     left, right = reduce_together(halves, lax.add, 0, terms.ndim - 1)
     return (left + right).sum(-1) + terms[..., 8 * eighth :].sum(-1)
 
@@ -52,10 +54,14 @@ class Matrix(Rows):
     def blank_factor(self) -> Float[Array, "*problems q q"]:
         return jnp.zeros((*self.columns.shape[:-1], self.g.shape[-1]), self.g.dtype)
 
-    def system(self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None) -> list[Array]:
+    def system(
+        self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None
+    ) -> list[Array]:
         def factorise() -> Array:
             curved = self.columns * self.counted(curvature)[..., None, :]
-            return lax.linalg.cholesky(jnp.matmul(curved, self.g, precision="highest"), symmetrize_input=False)
+            return lax.linalg.cholesky(
+                jnp.matmul(curved, self.g, precision="highest"), symmetrize_input=False
+            )
 
         if jax.__version_info__ >= (0, 12):  # Its products with a vector are not vectorised along rows.
             moments = _sum_rows(self.columns * self.counted(weight)[..., None, :])

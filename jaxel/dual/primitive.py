@@ -22,7 +22,10 @@ from jaxel.dual.schedule import Batch
 
 
 def find_multiplier(
-    g: Float[Array, "*#batch n q"], counts: Float[Array, "*#batch n"] | None, divergence: Divergence, careful: bool
+    g: Float[Array, "*#batch n q"],
+    counts: Float[Array, "*#batch n"] | None,
+    divergence: Divergence,
+    careful: bool,
 ) -> Outcome:
     """Solves each problem. Without `careful`, which is slow to compile, some may be left `UNDECIDED`."""
     operands = jax.lax.stop_gradient([g] if counts is None else [g, counts])
@@ -66,7 +69,9 @@ def _solve_now(*operands: Array, **settings: Any) -> list[Array]:
 def _add_batch_axis(
     operands: Sequence[Array], axes: Sequence[int | None], **settings: Any
 ) -> tuple[list[Array], list[int]]:
-    moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
+    moved = [
+        x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)
+    ]
     return _solve_p.bind(*moved, **settings), [0] * len(Outcome._fields)
 
 
@@ -77,4 +82,6 @@ _solve_p.def_impl(_solve_now)
 batching.primitive_batchers[_solve_p] = _add_batch_axis
 mlir.register_lowering(_solve_p, mlir.lower_fun(functools.partial(_solve_on, "other")))
 for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(_solve_p, mlir.lower_fun(functools.partial(_solve_on, _platform)), platform=_platform)
+    mlir.register_lowering(
+        _solve_p, mlir.lower_fun(functools.partial(_solve_on, _platform)), platform=_platform
+    )

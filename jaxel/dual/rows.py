@@ -52,7 +52,9 @@ class Rows(abc.ABC):
         """The largest of `-values`, and the largest of `values`."""
 
     @abc.abstractmethod
-    def system(self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None) -> list[Array]:
+    def system(
+        self, weight: PerRow, curvature: PerRow, factor: Array | None, reuse: Flag | None
+    ) -> list[Array]:
         """Σ weight g and Σ curvature g g', in the form that `solve` takes."""
 
     @staticmethod

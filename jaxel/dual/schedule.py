@@ -122,7 +122,11 @@ def solve_quickly(batch: Batch, divergence: Divergence, budget: Budget) -> Outco
 
     # A problem's results are one row of floats, because each gather and scatter has a fixed cost.
     def advance(indices: Indices | None, table: Float[Array, "chunk fields"]) -> tuple[Array, Array]:
-        status, steps, multiplier = table[:, 0].astype(jnp.int32), table[:, 1].astype(jnp.int32), table.T[2 : 2 + q]
+        status, steps, multiplier = (
+            table[:, 0].astype(jnp.int32),
+            table[:, 1].astype(jnp.int32),
+            table.T[2 : 2 + q],
+        )
         if q <= MAX_UNROLLED:
             long = chunk == 1 and n >= _BLOCKS_FROM
             rows = Blocks(lambda: batch.take(indices)) if long else Lanes.of(*batch.take(indices))
@@ -130,7 +134,10 @@ def solve_quickly(batch: Batch, divergence: Divergence, budget: Budget) -> Outco
         else:
             problems, start = batch.take(indices), Progress(multiplier, status, steps)
             if chunk == 1:  # With a batch axis of length 1, XLA transposes g once for each use.
-                problems, start = jax.tree.map(lambda x: x[0], problems), jax.tree.map(lambda x: x[..., 0], start)
+                problems, start = (
+                    jax.tree.map(lambda x: x[0], problems),
+                    jax.tree.map(lambda x: x[..., 0], start),
+                )
             rows = Matrix.of(*problems)
         end, totals = iterate(rows, divergence, start, lambda running: running.sum() > stragglers)
         fields = [end.status.astype(dtype)[None], end.steps.astype(dtype)[None], jnp.asarray(end.multiplier)]
@@ -141,7 +148,9 @@ def solve_quickly(batch: Batch, divergence: Divergence, budget: Budget) -> Outco
     if chunk == batch.size:
         table, _ = advance(None, table)
     elif chunk == 1:
-        table = lax.map(lambda index: advance(index[None], table[:1])[0][0], jnp.arange(batch.size, dtype=jnp.int32))
+        table = lax.map(
+            lambda index: advance(index[None], table[:1])[0][0], jnp.arange(batch.size, dtype=jnp.int32)
+        )
     else:
         table = _drain(advance, table, jnp.arange(batch.size, dtype=jnp.int32), jnp.int32(batch.size), chunk)
     kept = jnp.ones((batch.size, q), bool)
@@ -159,6 +168,8 @@ def settle(outcome: Outcome, batch: Batch, divergence: Divergence, budget: Budge
         queue = jnp.nonzero(undecided, size=batch.size)[0].astype(jnp.int32)
         chunk = _chunk_size(batch, budget.careful_entries, max(1, budget.fast_problems // _STRAGGLERS))
         waiting = undecided.sum(dtype=jnp.int32)
-        return _drain(lambda indices, _: (solve_each(*batch.take(indices)), None), outcome, queue, waiting, chunk)
+        return _drain(
+            lambda indices, _: (solve_each(*batch.take(indices)), None), outcome, queue, waiting, chunk
+        )
 
     return lax.cond(undecided.any(), solve_undecided, lambda: outcome)

@@ -87,7 +87,9 @@ def _over_batch(function: Callable, signature: str, g: Array, counts: Array | No
 
 @functools.partial(jax.jit, static_argnums=0)
 def _find_roots(divergence: Divergence, g: Array, counts: Array | None) -> Root:
-    return Root(*_over_batch(lambda *problem: tuple(find_root(*problem, divergence)), "->(),(q),(),()", g, counts))
+    return Root(
+        *_over_batch(lambda *problem: tuple(find_root(*problem, divergence)), "->(),(q),(),()", g, counts)
+    )
 
 
 def _find_roots_now(divergence: Divergence, g: AnyArray, counts: AnyArray | None) -> Root:
@@ -112,7 +114,9 @@ def _checked(g: Any, counts: Any) -> tuple[AnyArray, AnyArray | None]:
         try:
             np.broadcast_shapes(g.shape[:-2], counts.shape[:-1])
         except ValueError:
-            raise ValueError(f"the batch axes of g {g.shape} and counts {counts.shape} do not match") from None
+            raise ValueError(
+                f"the batch axes of g {g.shape} and counts {counts.shape} do not match"
+            ) from None
     return g, counts
 
 

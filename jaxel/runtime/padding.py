@@ -45,7 +45,9 @@ def scratch(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[np.ndarray]:
 def pad_rows(values: np.ndarray, rows: int) -> np.ndarray:
     """Repeats the first row up to `rows`. A real row is safe in any function of the data; zeros are not."""
     shape = (rows, *values.shape[1:])
-    padded = _aligned(np.empty(math.prod(shape) * values.itemsize + _ALIGNMENT, np.uint8), shape, values.dtype)
+    padded = _aligned(
+        np.empty(math.prod(shape) * values.itemsize + _ALIGNMENT, np.uint8), shape, values.dtype
+    )
     padded[: len(values)] = values
     padded[len(values) :] = values[0]
     return padded

@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     BAD_COUNTS = 4
     OUTSIDE_SUPPORT = 5
     ZERO_LIKELIHOOD = 6
+    RAISED = 7
 
     @property
     def message(self) -> str:
@@ -34,6 +35,7 @@ _MESSAGES = {
     Status.BAD_COUNTS: "counts must be finite and non-negative, and at least one must be positive",
     Status.OUTSIDE_SUPPORT: "an observation lies outside the family's support; check the family",
     Status.ZERO_LIKELIHOOD: "every candidate has likelihood zero; give candidates nearer the data",
+    Status.RAISED: "an untraced analysis raised an error in this replication",
 }
 
 

@@ -16,7 +16,9 @@ COUNTS, COUNTS_MOVE = RNG.uniform(0.5, 3, 9), RNG.normal(size=9)
 
 def precise_derivative(method, order, g, g_move, counts, counts_move, **options):
     def along(t):
-        return precise_log_ratio(g + t * g_move.astype(object), method, counts + t * counts_move.astype(object))
+        return precise_log_ratio(
+            g + t * g_move.astype(object), method, counts + t * counts_move.astype(object)
+        )
 
     with mpmath.workdps(60):
         return float(mpmath.diff(along, 0, order, **{"h": mpmath.mpf("1e-9")} | options))
@@ -73,6 +75,8 @@ def test_near_the_edge_where_the_normal_equations_are_singular():
 
 def test_a_hessian_through_scan():
     def total(theta):
-        return jax.lax.scan(lambda _, x: (None, jaxel.solve(x - theta).log_ratio), None, np.stack([T3, T3]))[1].sum()
+        return jax.lax.scan(lambda _, x: (None, jaxel.solve(x - theta).log_ratio), None, np.stack([T3, T3]))[
+            1
+        ].sum()
 
     np.testing.assert_allclose(jax.jit(jax.hessian(total))(0.0), 2 * -2.71875, rtol=1e-9)

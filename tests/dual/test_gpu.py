@@ -22,7 +22,11 @@ def lowered_for_cuda(shape, method="el", dtype=jnp.float64):
 
 @pytest.mark.parametrize(
     ("shape", "method", "dtype"),
-    [((512, 128, 2), "el", jnp.float64), ((512, 1024, 5), "el", jnp.float64), ((9, 100, 1), "etel", jnp.float32)],
+    [
+        ((512, 128, 2), "el", jnp.float64),
+        ((512, 1024, 5), "el", jnp.float64),
+        ((9, 100, 1), "etel", jnp.float32),
+    ],
 )
 def test_a_plain_vmap_lowers_to_the_kernel_where_jax_has_it(shape, method, dtype):
     assert ("mosaic_gpu" in lowered_for_cuda(shape, method, dtype)) == HAS_KERNEL

@@ -55,7 +55,9 @@ def test_an_eager_failure_is_an_error():
         jaxel.solve(g, "etel")
 
 
-@pytest.mark.parametrize("g", [T3, T3.tolist(), T3.astype(int), np.float32(T3), pd.Series(T3), pd.DataFrame(T3)])
+@pytest.mark.parametrize(
+    "g", [T3, T3.tolist(), T3.astype(int), np.float32(T3), pd.Series(T3), pd.DataFrame(T3)]
+)
 def test_host_input_is_float64_and_comes_back_as_numpy(g):
     s = jaxel.solve(g)
     assert type(s.statistic) is np.float64
@@ -97,12 +99,16 @@ def test_probabilities_are_never_read_from_a_changed_array():
 
 
 def run_python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.strip()
 
 
 def test_solving_loads_no_heavy_library():
     heavy = {"pandas", "scipy.stats", "formulaic", "numpyro", "blackjax", "matplotlib"}
-    assert run_python(f"import sys, jaxel; jaxel.solve([-1, 2]); print({heavy} & set(sys.modules))") == "set()"
+    assert (
+        run_python(f"import sys, jaxel; jaxel.solve([-1, 2]); print({heavy} & set(sys.modules))") == "set()"
+    )
 
 
 def test_a_batch_sharded_over_devices():

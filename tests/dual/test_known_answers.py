@@ -27,18 +27,25 @@ def check(case, log_ratio, multiplier, rank, status):
     if "query" in case:
         expected = dict(case["expect"])
         verdict = expected.pop("status")
-        assert status == {"ok": Status.CONVERGED, "infeasible": Status.INFEASIBLE, "error": Status.NON_FINITE}[verdict]
+        assert (
+            status
+            == {"ok": Status.CONVERGED, "infeasible": Status.INFEASIBLE, "error": Status.NON_FINITE}[verdict]
+        )
         if verdict != "ok":
             np.testing.assert_equal(log_ratio, -np.inf if verdict == "infeasible" else np.nan)
             return
         assert rank == expected.pop("df")
         for name, target in expected.items():
-            np.testing.assert_allclose(found[name], target["value"], target.get("rtol", 0), target.get("atol", 0))
+            np.testing.assert_allclose(
+                found[name], target["value"], target.get("rtol", 0), target.get("atol", 0)
+            )
         return
     assert status == (Status.INFEASIBLE if case["kind"] == "el_mean_infeasible" else Status.CONVERGED)
     found |= {"log_ratio": log_ratio, "etel_log_ratio": log_ratio, "lambda": multiplier}
     for name in case["expected"].keys() - {"kl", "probabilities"}:
-        np.testing.assert_allclose(found[name], np.array(case["expected"][name], float), **case["tolerance"][name])
+        np.testing.assert_allclose(
+            found[name], np.array(case["expected"][name], float), **case["tolerance"][name]
+        )
 
 
 @pytest.mark.parametrize("case", HARD_TESTS + MEAN_CASES, ids=lambda case: case["id"])
@@ -52,7 +59,9 @@ def test_one_at_a_time(case):
     check(case, s.log_ratio, s.multiplier, s.rank, s.status)
     expected = case.get("expected", {})
     if "probabilities" in expected:
-        np.testing.assert_allclose(s.probabilities, expected["probabilities"], **case["tolerance"]["probabilities"])
+        np.testing.assert_allclose(
+            s.probabilities, expected["probabilities"], **case["tolerance"]["probabilities"]
+        )
     if "kl" in expected:
         kl = -jaxel.solve(g, "et").log_ratio / len(g)
         np.testing.assert_allclose(kl, expected["kl"], **case["tolerance"]["kl"])

@@ -24,7 +24,9 @@ def test_every_layout_agrees_with_a_general_root_finder(n, q, method):
     assert s.rank == q
 
 
-@pytest.mark.parametrize(("n", "q", "method"), [(30, 2, "el"), (30, 2, "etel"), (90, 10, "et"), (35_000, 1, "el")])
+@pytest.mark.parametrize(
+    ("n", "q", "method"), [(30, 2, "el"), (30, 2, "etel"), (90, 10, "et"), (35_000, 1, "el")]
+)
 def test_counts_are_repeated_rows(n, q, method):
     g, counts = skewed(n, q), np.random.default_rng(1).integers(0, 4, n)
     s = jaxel.solve(g, method, counts)
@@ -65,7 +67,9 @@ def test_an_outlier_does_not_hide_the_rank_of_the_other_rows():
 def test_tilting_past_an_outlier():
     case = HARD["outlier-1e8"]
     g = np.array(case["data"]["x"]) - [-0.3, 0.1]
-    np.testing.assert_allclose(jaxel.solve(g, "etel").log_ratio, float(precise_log_ratio(g, "etel")), rtol=1e-9)
+    np.testing.assert_allclose(
+        jaxel.solve(g, "etel").log_ratio, float(precise_log_ratio(g, "etel")), rtol=1e-9
+    )
 
 
 @pytest.mark.parametrize(("method", "dtype"), [("el", np.float64), ("etel", np.float64), ("el", np.float32)])
@@ -108,7 +112,9 @@ def test_a_batch_equals_a_loop(size, n, q, x64):
         assert np.isnan(batch.log_ratio[5])
         for field in "log_ratio", "status", "multiplier":
             expected = [getattr(one, field) for one in looped]
-            np.testing.assert_allclose(np.delete(np.asarray(getattr(batch, field)), 5, 0), expected, 1e-8, 1e-10)
+            np.testing.assert_allclose(
+                np.delete(np.asarray(getattr(batch, field)), 5, 0), expected, 1e-8, 1e-10
+            )
 
 
 def test_a_batch_split_over_threads_keeps_its_order():

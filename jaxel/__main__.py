@@ -1,0 +1,3 @@
+from jaxel.cli.main import app
+
+app(prog_name="jaxel")

@@ -1,0 +1,1 @@
+"""Posteriors whose likelihood is an empirical one."""

@@ -1,0 +1,91 @@
+"""The log posterior: for users' own samplers, and in the coordinates that ours move in."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxel.bayes.prior import Prior, as_prior
+from jaxel.dual.divergences import Divergence, Method, as_divergence
+from jaxel.models.model import Model
+from jaxel.runtime.status import Status
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _log_posterior(
+    divergence: Divergence, careful: bool, model: Model, flat: Float[Array, " p"], prior: Prior
+) -> tuple[Float[Array, ""], Int[Array, ""]]:
+    log_ratio, _, _, status = model.root(flat, divergence, careful)
+    log_prior = prior.log_density(flat, model.init)
+    impossible = (log_prior == -jnp.inf) | (log_ratio == -jnp.inf)
+    return jnp.where(impossible, -jnp.inf, log_prior + log_ratio), jnp.where(
+        impossible, Status.INFEASIBLE, status
+    )
+
+
+def log_posterior(
+    model: Model, prior: Any = None, method: Method = "el"
+) -> Callable[[Any], Float[Array, ""]]:
+    """The function θ ↦ log prior(θ) + log R(θ), for any JAX sampler or optimiser.
+
+    It is -inf, with gradient 0, outside the posterior's support. θ has the structure of `model.init`,
+    or is the flat vector. `prior` and `method` are as for `jaxel.sample`.
+    """
+    divergence, parsed = as_divergence(method), as_prior(prior, model)
+    return lambda theta: model.evaluate(_log_posterior, theta, divergence, parsed)
+
+
+class Box(eqx.Module):
+    """A smooth map from the real line onto each parameter's interval."""
+
+    lower: Float[Array, " p"]
+    upper: Float[Array, " p"]
+
+    def _ends(self) -> tuple[Array, Array, Array, Array]:
+        has_lower, has_upper = self.lower > -jnp.inf, self.upper < jnp.inf
+        return has_lower, has_upper, jnp.where(has_lower, self.lower, 0), jnp.where(has_upper, self.upper, 0)
+
+    def constrain(self, free: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
+        """θ, and the logarithm of each |dθ/dfree|."""
+        has_lower, has_upper, lower, upper = self._ends()
+        both, one = has_lower & has_upper, has_lower ^ has_upper
+        gap, width = jnp.exp(jnp.where(one, free, 0)), jnp.where(both, upper - lower, 1)
+        between = jnp.where(
+            free < 0, lower + width * jax.nn.sigmoid(free), upper - width * jax.nn.sigmoid(-free)
+        )
+        theta = jnp.where(
+            both, between, jnp.where(has_lower, lower + gap, jnp.where(has_upper, upper - gap, free))
+        )
+        log_slope = jnp.log(width) + jax.nn.log_sigmoid(free) + jax.nn.log_sigmoid(-free)
+        return theta, jnp.where(both, log_slope, jnp.where(one, free, 0))
+
+    def unconstrain(self, theta: Float[Array, " p"], margin: Float[Array, " p"]) -> Float[Array, " p"]:
+        """The inverse of `constrain`, after moving θ at least `margin` inside its interval."""
+        has_lower, has_upper, lower, upper = self._ends()
+        margin = jnp.minimum(margin, (self.upper - self.lower) / 4)
+        theta = jnp.clip(theta, self.lower + margin, self.upper - margin)
+        above = jnp.log(jnp.where(has_lower, theta - lower, 1))
+        below = jnp.log(jnp.where(has_upper, upper - theta, 1))
+        return jnp.where(has_lower, above - below, jnp.where(has_upper, below, theta))
+
+
+class Target(eqx.Module):
+    """The posterior in coordinates z that are unbounded, and roughly standard normal."""
+
+    model: Model
+    prior: Prior
+    divergence: Divergence
+    box: Box
+    centre: Float[Array, " p"]
+    scale: Float[Array, "p p"]
+
+    def constrain(self, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
+        return self.box.constrain(self.centre + self.scale @ z)
+
+    def log_density(self, z: Float[Array, " p"]) -> Float[Array, ""]:
+        theta, log_slopes = self.constrain(z)
+        return _log_posterior(self.divergence, True, self.model, theta, self.prior)[0] + log_slopes.sum()

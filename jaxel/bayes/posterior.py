@@ -1,0 +1,77 @@
+"""The result of `sample`."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxel.runtime.checks import check_level
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class MixingWarning(UserWarning):
+    """The chains have not explored the posterior well enough to describe it."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Posterior:
+    """Draws from a posterior, with their diagnostics. Vectors are in the order of `names`.
+
+    Attributes:
+        draws: Equally weighted, of shape `(chains, draws, p)`.
+        ess: The bulk effective sample size.
+        rhat: Rank-normalised split R-hat. Above 1.01, the chains disagree.
+        divergences: Transitions that left the support or lost their energy. They are rejections.
+        acceptance_rate: The mean acceptance probability.
+        step_size: Each chain's, in units of the posterior's spread.
+    """
+
+    names: tuple[str, ...]
+    draws: Float[np.ndarray, "chains draws p"]
+    ess: Float[np.ndarray, " p"]
+    rhat: Float[np.ndarray, " p"]
+    divergences: int
+    acceptance_rate: float
+    step_size: Float[np.ndarray, " chains"]
+    sampler: str
+    rows_dropped: int
+
+    @property
+    def mean(self) -> Float[np.ndarray, " p"]:
+        return self.draws.mean((0, 1))
+
+    @property
+    def sd(self) -> Float[np.ndarray, " p"]:
+        return self.draws.std((0, 1), ddof=1)
+
+    def interval(self, level: float = 0.95) -> Float[np.ndarray, "p 2"]:
+        """Central credible intervals."""
+        check_level(level)
+        return np.quantile(self.draws, [(1 - level) / 2, (1 + level) / 2], axis=(0, 1)).T
+
+    def summary(self, level: float = 0.95) -> "pd.DataFrame":
+        """A row for each parameter."""
+        import pandas as pd
+
+        lower, upper = self.interval(level).T
+        columns = {
+            "mean": self.mean,
+            "sd": self.sd,
+            "lower": lower,
+            "upper": upper,
+            "ess": self.ess,
+            "rhat": self.rhat,
+        }
+        return pd.DataFrame(columns, index=list(self.names))
+
+    def __repr__(self) -> str:
+        chains, draws, _ = self.draws.shape
+        table = self.summary().rename(columns={"lower": "2.5%", "upper": "97.5%"})
+        text = table.to_string(
+            float_format="{:#.4g}".format, formatters={"ess": "{:.0f}".format, "rhat": "{:.3f}".format}
+        )
+        dropped = f", {self.rows_dropped} rows dropped as missing" if self.rows_dropped else ""
+        return f"{text}\n{self.sampler.upper()}: {chains} chains of {draws} draws, {self.divergences} divergences{dropped}"

@@ -1,0 +1,105 @@
+"""The forms that a prior may take, as one log density of the flat parameter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from jaxel.models.model import Model
+from jaxel.models.parameters import positions, unflatten
+from jaxel.runtime.functions import Function
+from jaxel.runtime.precision import is_traced
+
+
+def _support_ends(distribution: Any) -> tuple[Any, Any]:
+    support = getattr(distribution.support, "base_constraint", distribution.support)
+    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
+
+
+class _Term(eqx.Module):
+    """A NumPyro distribution for some entries of θ."""
+
+    distribution: Any
+    entries: tuple[int, ...] = eqx.field(static=True)
+
+    def log_density(self, flat: Float[Array, " p"]) -> Float[Array, ""]:
+        values = flat[np.array(self.entries)]
+        lower, upper = _support_ends(self.distribution)
+        outside = (values < lower) | (values > upper)
+        # Outside its support `log_prob` may be finite, or have a NaN gradient.
+        inside = jnp.where(outside, self.distribution.support.feasible_like(values), values)
+        return jnp.where(outside.any(), -jnp.inf, self.distribution.log_prob(inside).sum())
+
+
+class Prior(eqx.Module):
+    """Entries of θ that no term covers have a flat prior."""
+
+    terms: tuple[_Term, ...] = ()
+    function: Function | None = None
+
+    def log_density(self, flat: Float[Array, " p"], like: PyTree) -> Float[Array, ""]:
+        total = sum((term.log_density(flat) for term in self.terms), jnp.zeros((), flat.dtype))
+        if self.function is not None:
+            total += jnp.sum(self.function(unflatten(flat, like)))
+        return total.astype(flat.dtype)
+
+    def narrowed(self, bounds: Float[Array, "2 p"]) -> Float[Array, "2 p"]:
+        """The part of `bounds` that this prior's support leaves."""
+        for term in self.terms:
+            entries, (lower, upper) = np.array(term.entries), _support_ends(term.distribution)
+            bounds = jnp.asarray(bounds).at[0, entries].max(lower).at[1, entries].min(upper)
+        return bounds
+
+
+def _term(distribution: Any, entries: list[int], role: str) -> _Term:
+    from numpyro.distributions import Distribution, constraints
+
+    if not isinstance(distribution, Distribution):
+        raise ValueError(f"{role} must be a NumPyro distribution, not {type(distribution).__name__}")
+    if distribution.shape() not in [(), (1,), (len(entries),)]:
+        raise ValueError(f"{role} has shape {distribution.shape()}, but there are {len(entries)} parameters")
+    support = getattr(distribution.support, "base_constraint", distribution.support)
+    is_interval = hasattr(support, "lower_bound") or hasattr(support, "upper_bound")
+    if support.is_discrete or not (is_interval or isinstance(support, type(constraints.real))):
+        raise ValueError(f"{role} must be continuous on an interval for each parameter, not on {support}")
+    if is_traced(distribution):
+        return _Term(distribution, tuple(entries))
+
+    centre, spread = (
+        np.asarray(getattr(distribution, "loc", 0.0)),
+        np.asarray(getattr(distribution, "scale", 1.0)),
+    )
+    if centre.dtype == np.float32 and (abs(centre) * np.finfo(np.float32).eps > 0.01 * spread).any():
+        raise ValueError(
+            f"{role} was built in float32, which cannot place it to within its own scale. "
+            "Build it inside `with jax.enable_x64(True):`"
+        )
+    # As NumPy, the prior has no say in whether results are JAX arrays.
+    as_numpy = jax.tree.map(lambda leaf: np.asarray(leaf, float) if _is_number(leaf) else leaf, distribution)
+    return _Term(as_numpy, tuple(entries))
+
+
+def _is_number(leaf: Any) -> bool:
+    return np.asarray(leaf).dtype.kind in "if"
+
+
+def as_prior(prior: Any, model: Model) -> Prior:
+    """Reads the `prior` argument of `sample` and `log_posterior`."""
+    if prior is None:
+        return Prior()
+    if isinstance(prior, Mapping):
+        terms = [
+            _term(one, positions(name, model.names, "prior"), f"the prior of {name!r}")
+            for name, one in prior.items()
+        ]
+        entries = [entry for term in terms for entry in term.entries]
+        if len(set(entries)) < len(entries):
+            raise ValueError("prior gives one parameter two distributions")
+        return Prior(tuple(terms))
+    if callable(prior) and not hasattr(prior, "log_prob"):
+        return Prior(function=Function(prior))
+    return Prior((_term(prior, list(range(len(model.names))), "prior"),))

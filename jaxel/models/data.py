@@ -1,0 +1,99 @@
+"""A user's data as arrays with one row per observation."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int, PyTree
+
+from jaxel.runtime.checks import check_finite
+from jaxel.runtime.precision import AnyArray, as_numbers, is_traced
+
+_LARGEST_ROUNDING = 0.01  # As a share of a column's spread.
+
+
+def is_frame(data: Any) -> bool:
+    return hasattr(data, "columns")
+
+
+def _as_column(values: Any, name: str) -> AnyArray:
+    """Integers stay integers, because moments may index with them."""
+    numbers = as_numbers(values, name)
+    if isinstance(numbers, np.ndarray) and (original := np.asarray(values)).dtype.kind in "iub":
+        return original.astype(np.int64 if original.dtype.kind != "b" else bool)
+    return numbers.copy() if isinstance(numbers, np.ndarray) else numbers
+
+
+def as_rows(data: Any, name: str = "data") -> PyTree:
+    """Arrays, in the dicts and tuples that `data` has. A frame becomes a dict of its numeric columns."""
+    if is_frame(data):
+        columns = {}
+        for label in data.columns:
+            try:
+                columns[label] = _as_column(data[label], name)
+            except ValueError:
+                continue
+        return columns
+    if isinstance(data, Mapping):
+        return {key: as_rows(value, f"{name}[{key!r}]") for key, value in data.items()}
+    if isinstance(data, tuple) and not all(isinstance(item, int | float | np.number) for item in data):
+        items = [as_rows(item, f"{name}[{i}]") for i, item in enumerate(data)]
+        return type(data)(*items) if hasattr(data, "_fields") else tuple(items)
+    return _as_column(data, name)
+
+
+def named_columns(data: PyTree) -> dict[str, AnyArray]:
+    return {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(data)}
+
+
+def count_rows(data: PyTree) -> int:
+    lengths = {name: len(values) if values.ndim else None for name, values in named_columns(data).items()}
+    if None in lengths.values() or len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name} has {'no axis' if n is None else n}" for name, n in lengths.items())
+        raise ValueError(f"every array of the data needs the same number of rows, but {found}")
+    if not (rows := next(iter(lengths.values()), 0)):
+        raise ValueError("the data have no rows")
+    return rows
+
+
+def check_used_columns(moments: Callable, init: PyTree, data: PyTree) -> None:
+    """Refuses non-finite values, except in columns that `moments` never reads."""
+    columns = named_columns(data)
+    if all(is_traced(values) or np.isfinite(values).all() for values in columns.values()):
+        return
+    row = jax.tree.map(lambda values: jax.ShapeDtypeStruct(values.shape[1:], values.dtype), data)
+    program = jax.make_jaxpr(lambda row, theta: moments(theta, row))(row, init).jaxpr
+    read = {id(variable) for step in program.eqns for variable in step.invars} | set(map(id, program.outvars))
+    for (name, values), variable in zip(columns.items(), program.invars, strict=False):
+        if id(variable) in read:
+            check_finite(values, name)
+
+
+def column_needing_float64(data: PyTree) -> str | None:
+    """The name of a column whose spread float32 would blur, or whose size it cannot hold."""
+    narrow = np.finfo(np.float32)
+    for name, values in named_columns(data).items():
+        if isinstance(values, np.ndarray) and values.dtype.kind != "b":
+            columns = np.ascontiguousarray(values.reshape(len(values), -1).T, float)
+            low, high = columns.min(1), columns.max(1)
+            size = np.maximum(-low, high)
+            blurred = (high > low) & (size * narrow.eps > _LARGEST_ROUNDING * (high - low) / 4)
+            out_of_range = (size > narrow.max) | ((size > 0) & (size < narrow.tiny / narrow.eps))
+            if (blurred | out_of_range).any():
+                return name
+    return None
+
+
+def cluster_codes(labels: Any, rows: int) -> tuple[Int[np.ndarray, " n"], int]:
+    """Each row's cluster as 0, 1, ..., and the number of clusters."""
+    import pandas as pd
+
+    if np.shape(labels) != (rows,):
+        raise ValueError(
+            f"cluster must have one label for each of the {rows} rows, but has shape {np.shape(labels)}"
+        )
+    codes, distinct = pd.factorize(np.asarray(labels, object))
+    if (codes < 0).any():
+        raise ValueError(f"cluster has a missing label at row {codes.argmin()}, counting from 0")
+    return codes.astype(np.int32), len(distinct)

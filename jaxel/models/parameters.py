@@ -1,0 +1,98 @@
+"""A parameter of any structure, seen as a flat vector with names and bounds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from jaxel.runtime.checks import suggestion
+from jaxel.runtime.precision import AnyArray, as_numbers
+
+Bound = tuple[float | None, float | None]
+Bounds = Bound | Sequence[Bound] | Mapping[str, Bound] | None
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    return isinstance(node, list) and all(
+        _is_list_of_numbers(item) or getattr(item, "ndim", None) == 0 or isinstance(item, int | float)
+        for item in node
+    )
+
+
+def as_parameter(theta: Any, name: str) -> PyTree:
+    """Float arrays in the structure of `theta`, where a list of numbers is one array."""
+    return jax.tree.map(lambda leaf: as_numbers(leaf, name), theta, is_leaf=_is_list_of_numbers)
+
+
+def flatten(theta: PyTree, like: PyTree) -> Float[AnyArray, " p"]:
+    """`theta` as a vector. It must have the structure of `like`, or be that vector already."""
+    leaves, structure = jax.tree.flatten(theta)
+    shapes, expected = [leaf.shape for leaf in leaves], [leaf.shape for leaf in jax.tree.leaves(like)]
+    size = sum(map(math.prod, expected))
+    flat = isinstance(theta, tuple) and shapes == [()] * size
+    flat |= jax.tree_util.treedef_is_leaf(structure) and shapes in ([(size,)], [()] * size)
+    if not flat and (structure != jax.tree.structure(like) or shapes != expected):
+        wanted, given = (jax.tree.map(lambda leaf: f"shape {leaf.shape}", tree) for tree in (like, theta))
+        raise ValueError(f"theta must be like the model's init ({wanted}), but has {given}")
+    numpy = jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
+    return numpy.concatenate([leaf.ravel() for leaf in leaves])
+
+
+def unflatten(flat: Float[Array, " p"], like: PyTree) -> PyTree:
+    leaves, structure = jax.tree.flatten(like)
+    parts = jnp.split(flat, np.cumsum([leaf.size for leaf in leaves])[:-1])
+    return structure.unflatten(part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
+
+
+def entry_names(stem: str, shape: tuple[int, ...]) -> list[str]:
+    return [stem + (f"[{', '.join(map(str, index))}]" if index else "") for index in np.ndindex(shape)]
+
+
+def parameter_names(init: PyTree, names: Sequence[str] | str | None) -> tuple[str, ...]:
+    defaults = []
+    for path, leaf in jax.tree.leaves_with_path(init):
+        stem = jax.tree_util.keystr(path, simple=True, separator=".")
+        defaults += entry_names(
+            "theta" if not stem else f"theta.{stem}" if stem[0].isdigit() else stem, leaf.shape
+        )
+    if not defaults:
+        raise ValueError("init holds no parameters")
+    if names is None:
+        return tuple(defaults)
+    names = (names,) if isinstance(names, str) else tuple(map(str, names))
+    if len(names) != len(defaults) or len(set(names)) != len(names):
+        raise ValueError(
+            f"names must be {len(defaults)} different names, one for each entry of init, not {names}"
+        )
+    return names
+
+
+def positions(name: str, names: Sequence[str], role: str) -> list[int]:
+    """Where `name` is in the flat vector; "beta" stands for all of "beta[0]", "beta[1]", ..."""
+    if name in names:
+        return [names.index(name)]
+    if found := [i for i, entry in enumerate(names) if entry.startswith(f"{name}[")]:
+        return found
+    raise ValueError(f"{role} names {name!r}, which is not a parameter: {suggestion(str(name), names)}")
+
+
+def flat_bounds(bounds: Bounds, names: Sequence[str]) -> Float[np.ndarray, "2 p"]:
+    """The lower and upper ends. A missing end is infinite."""
+    pairs = np.full((len(names), 2), np.nan)
+    entries = bounds.items() if isinstance(bounds, Mapping) else [] if bounds is None else [(None, bounds)]
+    for name, ends in entries:
+        rows = list(range(len(names))) if name is None else positions(name, names, "bounds")
+        values = as_numbers(ends, "bounds")  # None becomes NaN.
+        if values.shape not in [(2,), (len(rows), 2)]:
+            raise ValueError(
+                f"bounds must be a (lower, upper) pair, or one pair for each parameter, not {ends}"
+            )
+        pairs[rows] = values
+    lower, upper = np.where(np.isnan(pairs), [-np.inf, np.inf], pairs).T
+    if (empty := lower >= upper).any():
+        raise ValueError(f"the lower bound of {names[empty.argmax()]!r} is not below its upper bound")
+    return np.stack([lower, upper])

@@ -1,0 +1,1 @@
+"""A function for each picture. They read results, and compute no statistics."""

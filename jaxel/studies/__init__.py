@@ -1,0 +1,1 @@
+"""Simulation studies and single analyses, run from config files."""

@@ -1,0 +1,1 @@
+"""The likelihood-weighted estimator: candidate estimates, averaged by their likelihoods."""
