@@ -1,4 +1,5 @@
 import contextlib
+import textwrap
 
 import jax
 import pytest
@@ -30,3 +31,16 @@ def compilations():
             jax.monitoring.unregister_event_duration_listener(listener)
 
     return record
+
+
+@pytest.fixture
+def write_config(tmp_path):
+    """Writes `study.toml`, and other files beside it given as `name_extension=text`."""
+
+    def write(text, **files):
+        for name, content in files.items():
+            (tmp_path / ".".join(name.rsplit("_", 1))).write_text(textwrap.dedent(content), encoding="utf-8")
+        (path := tmp_path / "study.toml").write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    return write

@@ -11,8 +11,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.dual.divergences import Divergence, Method, as_divergence
+from jaxel.dual.newton import UNDECIDED
 from jaxel.models.model import Model
 from jaxel.runtime.status import Status
+
+NEEDS_CARE = 1e300
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -74,7 +77,12 @@ class Box(eqx.Module):
 
 
 class Target(eqx.Module):
-    """The posterior in coordinates z that are unbounded, and roughly standard normal."""
+    """The posterior in coordinates z that are unbounded, and roughly standard normal.
+
+    The solver's careful path doubles the wait for the compiler and is seldom needed. Without it, a point
+    that would need it has the log density `NEEDS_CARE`, which is so high that any search or chain stays
+    there. The caller sees that, and repeats the work with `careful`.
+    """
 
     model: Model
     prior: Prior
@@ -82,10 +90,12 @@ class Target(eqx.Module):
     box: Box
     centre: Float[Array, " p"]
     scale: Float[Array, "p p"]
+    careful: bool = eqx.field(static=True)
 
     def constrain(self, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
         return self.box.constrain(self.centre + self.scale @ z)
 
     def log_density(self, z: Float[Array, " p"]) -> Float[Array, ""]:
         theta, log_slopes = self.constrain(z)
-        return _log_posterior(self.divergence, True, self.model, theta, self.prior)[0] + log_slopes.sum()
+        value, status = _log_posterior(self.divergence, self.careful, self.model, theta, self.prior)
+        return jnp.where(status == UNDECIDED, NEEDS_CARE, value + log_slopes.sum())

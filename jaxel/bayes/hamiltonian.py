@@ -1,5 +1,6 @@
 """Running blackjax's HMC and NUTS: warm-up, then draws, in short compiled runs shared among the cores."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -15,9 +16,11 @@ from blackjax.mcmc.hmc import HMCState
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import NEEDS_CARE, Target
 from jaxel.bayes.start import Start
-from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, num_workers
+from jaxel.models.model import Model
+from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, must_run_alone, num_workers
+from jaxel.runtime.precision import AnyArray
 
 _RUN = 100  # Transitions in a compiled call.
 _RUNS_BETWEEN_JOINS = 10  # Few enough for Ctrl-C to be felt.
@@ -27,14 +30,15 @@ _MOST_DOUBLINGS = 8
 _GROUPED_FROM = 40  # Chains a core: fewer than this run faster one at a time than side by side.
 
 _start_tuning, _tune, _ = dual_averaging_adaptation(_ACCEPTANCE)
+_rows = jax.jit(Model.rows)
 
 
 class Transitions(NamedTuple):
-    position: Float[np.ndarray, "chains draws p"]
-    theta: Float[np.ndarray, "chains draws p"]
-    acceptance: Float[np.ndarray, "chains draws"]
-    divergent: Bool[np.ndarray, "chains draws"]
-    step_size: Float[np.ndarray, "chains draws"]
+    position: Float[AnyArray, "chains draws p"]
+    theta: Float[AnyArray, "chains draws p"]
+    acceptance: Float[AnyArray, "chains draws"]
+    divergent: Bool[AnyArray, "chains draws"]
+    step_size: Float[AnyArray, "chains draws"]
 
 
 class _Chain(NamedTuple):
@@ -44,7 +48,7 @@ class _Chain(NamedTuple):
 
 
 def _transition(
-    sampler: str, target: Target, covariance: Array, warming_up: Array, chain: _Chain, _: None
+    sampler: str, target: Target, covariance: Array, warming_up: Array, chain: _Chain, unused: None
 ) -> tuple[_Chain, Transitions]:
     key, kernel_key, length_key = jax.random.split(chain.key, 3)
     step_size = jnp.exp(jnp.where(warming_up, chain.tuning.log_step_size, chain.tuning.log_step_size_avg))
@@ -113,6 +117,7 @@ def run_chains(start: Start, sampler: str, warmup: int, draws: int, key: PRNGKey
     else:
         size = 1 if count < _GROUPED_FROM * num_workers() else math.ceil(count / num_workers())
     groups, covariance = _first_groups(start, key, size), np.asarray(start.covariance)
+    alone = must_run_alone(_rows, start.target.model, start.estimate.params)
 
     def advance(runs: int, warming_up: bool) -> Transitions:
         """Each stage of warm-up tunes the step size afresh, since the covariance has changed."""
@@ -120,9 +125,12 @@ def run_chains(start: Start, sampler: str, warmup: int, draws: int, key: PRNGKey
         def advance_group(run_numbers: range, i: int) -> Transitions:
             parts = []
             for run in run_numbers:
-                groups[i], part = _run(
-                    sampler, start.target, covariance, warming_up, warming_up and run == 0, groups[i]
-                )
+                arguments = covariance, warming_up, warming_up and run == 0, groups[i]
+                groups[i], part = _run(sampler, start.target, *arguments)
+                if (np.asarray(groups[i].state.logdensity) == NEEDS_CARE).any():
+                    groups[i], part = _run(
+                        sampler, dataclasses.replace(start.target, careful=True), *arguments
+                    )
                 parts.append(jax.device_get(part))
             return _join(parts, 1)
 
@@ -131,7 +139,7 @@ def run_chains(start: Start, sampler: str, warmup: int, draws: int, key: PRNGKey
         )
         return _join(
             [
-                _join(in_threads(functools.partial(advance_group, one), range(len(groups))), 0)
+                _join(in_threads(functools.partial(advance_group, one), range(len(groups)), alone), 0)
                 for one in stretches
             ],
             1,
@@ -141,7 +149,7 @@ def run_chains(start: Start, sampler: str, warmup: int, draws: int, key: PRNGKey
     ends = [round(share * math.ceil(warmup / _RUN)) for share in (0, 1 / 6, 2 / 6, 4 / 6, 1)]
     for first, last in itertools.pairwise(ends):
         if last > first:
-            positions = advance(last - first, True).position
+            positions = np.asarray(advance(last - first, True).position)
             if last < ends[-1]:
                 covariance = _updated_covariance(covariance, positions)
     return jax.tree.map(lambda field: field[:, :draws], advance(math.ceil(draws / _RUN), False))

@@ -74,4 +74,5 @@ class Posterior:
             float_format="{:#.4g}".format, formatters={"ess": "{:.0f}".format, "rhat": "{:.3f}".format}
         )
         dropped = f", {self.rows_dropped} rows dropped as missing" if self.rows_dropped else ""
-        return f"{text}\n{self.sampler.upper()}: {chains} chains of {draws} draws, {self.divergences} divergences{dropped}"
+        run = f"{self.sampler.upper()}: {chains} chains of {draws} draws, {self.divergences} divergences"
+        return f"{text}\n{run}{dropped}"

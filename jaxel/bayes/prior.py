@@ -47,11 +47,12 @@ class Prior(eqx.Module):
             total += jnp.sum(self.function(unflatten(flat, like)))
         return total.astype(flat.dtype)
 
-    def narrowed(self, bounds: Float[Array, "2 p"]) -> Float[Array, "2 p"]:
-        """The part of `bounds` that this prior's support leaves."""
+    def narrowed(self, model_bounds: Float[np.ndarray, "2 p"]) -> Float[Array, "2 p"]:
+        """The part of the model's bounds that this prior's support leaves."""
+        bounds = jnp.asarray(model_bounds)
         for term in self.terms:
             entries, (lower, upper) = np.array(term.entries), _support_ends(term.distribution)
-            bounds = jnp.asarray(bounds).at[0, entries].max(lower).at[1, entries].min(upper)
+            bounds = bounds.at[0, entries].max(lower).at[1, entries].min(upper)
         return bounds
 
 

@@ -52,7 +52,7 @@ def _check_start(start: Start, model: Model) -> None:
             "the moments do not identify every parameter, so the posterior is improper: add moments, remove "
             "a parameter or give a proper prior"
         )
-    if np.isfinite(start.chains.logdensity).all():
+    if np.isfinite(np.asarray(start.chains.logdensity)).all():
         return
     if model.log_ratio(estimate.params, start.target.divergence) > -np.inf:
         raise ValueError(
@@ -61,8 +61,28 @@ def _check_start(start: Start, model: Model) -> None:
         )
     raise ValueError(
         f"found no feasible start near {where}: 0 is outside the moments' convex hull at every point tried. "
-        "There may be too few observations, the moments or bounds may contradict the data, or init may be far off"
+        "There may be too few observations, the moments or bounds may contradict the data, or init may be "
+        "far off"
     )
+
+
+def _check_moves(draws: Float[np.ndarray, "chains draws p"]) -> None:
+    moves = (np.diff(draws, axis=1) != 0).mean(1).min(1)
+    if moves.min() <= _FEWEST_MOVES:
+        raise NumericalError(
+            f"chain {moves.argmin()} did not move: it changed in {moves.min():.1%} of its transitions. The "
+            "posterior may be a single point, improper, or not smooth; check the moments and the prior"
+        )
+
+
+def _warn_unless_mixed(ess: Float[np.ndarray, " p"], rhat: Float[np.ndarray, " p"]) -> None:
+    if not (rhat.max() <= _LARGEST_RHAT and ess.min() >= _SMALLEST_ESS):
+        warnings.warn(
+            f"the chains have not mixed: R-hat reaches {rhat.max():.3f} and ESS falls to {ess.min():.0f}. "
+            "Raise draws and warmup, or try sampler='nuts'; if neither helps, the posterior may be improper",
+            MixingWarning,
+            stacklevel=3,
+        )
 
 
 @jax.jit
@@ -119,19 +139,11 @@ def sample(
         start_key, chain_key = jax.random.split(precision.as_key(key))
         start = find_start(model.padded(), parsed, divergence, start_key, chains)
         _check_start(start, model)
-        run = run_chains(start, sampler, warmup, draws, chain_key)
-        moves = (np.diff(run.theta, axis=1) != 0).mean(1).min(1)
-        if (stuck := moves <= _FEWEST_MOVES).any():
-            raise NumericalError(
-                f"chain {stuck.argmax()} did not move: it changed in {moves[stuck.argmax()]:.1%} of its transitions. "
-                "The posterior may be a single point, improper, or not smooth; check the moments and the prior"
-            )
+        run: Any = run_chains(start, sampler, warmup, draws, chain_key)
+        _check_moves(run.theta)
         ess, rhat = precision.to_numpy(_diagnose(run.theta))
 
-    if not (rhat.max() <= _LARGEST_RHAT and ess.min() >= _SMALLEST_ESS):
-        advice = "Raise draws and warmup, or try sampler='nuts'; if that does not help, the posterior may be improper"
-        message = f"the chains have not mixed: R-hat reaches {rhat.max():.3f} and ESS falls to {ess.min():.0f}. {advice}"
-        warnings.warn(message, MixingWarning, stacklevel=2)
+    _warn_unless_mixed(ess, rhat)
     return Posterior(
         names=model.names,
         draws=run.theta,

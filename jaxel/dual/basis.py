@@ -1,6 +1,6 @@
 """Orthogonalising the moments: their rank, and a basis in which linear systems are well conditioned."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,11 @@ def orthogonalise(columns: Float[Array, "q n"], wanted: Bool[Array, " q"], toler
     return basis._replace(transform=basis.transform * scale)
 
 
+def rank_tolerance(dtype: Any) -> float:
+    """Looser than n·eps: g is usually a difference of larger numbers, and inherits their rounding."""
+    return float(jnp.finfo(dtype).eps) ** 0.75
+
+
 def independent_columns(columns: Float[Array, "q n"]) -> Bool[Array, " q"]:
     """A largest set of columns that are linearly independent beyond rounding, whatever their units."""
     present = columns != 0
@@ -64,8 +69,7 @@ def independent_columns(columns: Float[Array, "q n"]) -> Bool[Array, " q"]:
     logs = jnp.log(jnp.where(present, abs(columns), 1))
     usual = jnp.exp(logs.sum(1) / jnp.maximum(present.sum(1), 1).astype(columns.dtype))
     excess = jnp.maximum((abs(columns) / usual[:, None]).max(0) / _OUTLYING, 1)
-    # Looser than n·eps: g is usually a difference of larger numbers, and inherits their rounding.
-    tolerance = float(jnp.finfo(columns.dtype).eps) ** 0.75
+    tolerance = rank_tolerance(columns.dtype)
     plain, tamed = jax.vmap(lambda view: orthogonalise(view, present.any(1), tolerance).kept)(
         jnp.stack([columns, columns / excess])
     )

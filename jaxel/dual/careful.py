@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 
 class _State(NamedTuple):
     multiplier: Float[Array, " q"]
-    index: Float[Array, " n"]
+    projection: Float[Array, " n"]
     last_size: Float[Array, ""]
     status: Int[Array, ""]
     steps: Int[Array, ""]
@@ -76,7 +76,7 @@ def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -
     dtype = rows.columns.dtype
 
     def step(now: _State) -> _State:
-        weight, decay = divergence.weight(now.index), divergence.decay(now.index)
+        weight, decay = divergence.weight(now.projection), divergence.decay(now.projection)
         root_weight, root_decay = jnp.sqrt(rows.counted(weight)), decay**0.5
         basis = orthogonalise(rows.columns * (root_weight * root_decay), kept)
         direction = product(product(basis.orthonormal, root_weight / root_decay), basis.transform)
@@ -91,12 +91,12 @@ def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -
             outside = (change.min() < -0.5) & _separates(direction, rows.columns)
         else:
             outside = jnp.array(False)
-            length = _step_length(rows, divergence, now.index, move, length)
+            length = _step_length(rows, divergence, now.projection, move, length)
         verdicts = [Status.INFEASIBLE, Status.MAX_STEPS, Status.CONVERGED]
-        status = jnp.select([outside, stuck, settled], np.int32(verdicts), np.int32(RUNNING))
+        status = jnp.select([outside, stuck, settled], list(map(np.int32, verdicts)), np.int32(RUNNING))
         # Updating the index keeps the weights positive where recomputing it would round some below zero.
         return _State(
-            now.multiplier + length * direction, now.index + length * move, size, status, now.steps + 1
+            now.multiplier + length * direction, now.projection + length * move, size, status, now.steps + 1
         )
 
     start = _State(jnp.zeros(q, dtype), jnp.zeros(n, dtype), jnp.array(jnp.inf, dtype), status, jnp.int32(0))
@@ -118,5 +118,5 @@ def solve_carefully(
     end = _iterate(rows, kept, EL(), status)
     if not isinstance(divergence, EL):
         end = _iterate(rows, kept, divergence, jnp.where(end.status == Status.CONVERGED, RUNNING, end.status))
-    totals = jnp.stack(divergence.totals(rows, end.index))
+    totals = jnp.stack(divergence.totals(rows, end.projection))
     return Outcome(end.multiplier * scale, totals, end.status, kept)

@@ -84,7 +84,7 @@ class Lanes(Columns):
 
     @classmethod
     def of(cls, g: Float[Array, "problems n q"], counts: Float[Array, "problems n"] | None) -> "Lanes":
-        problems, n, q = g.shape
+        problems, n, _ = g.shape
         axes = _short_axes(n, problems)
 
         def arrange(values: Float[Array, "problems n ..."]) -> Float[Array, "... problems"]:

@@ -19,7 +19,7 @@ class Divergence(eqx.Module):
     """Turns that λ into the multiplier of the method's own literature."""
 
     stationary: ClassVar[bool] = True
-    """Whether the log ratio is stationary in λ at the solution, which makes its gradient cheap."""
+    """Whether the totals are stationary in λ at the solution, which makes the gradient cheap."""
 
     num_totals: ClassVar[int] = 1
 

@@ -4,14 +4,17 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxel.dual.derivatives import Root, find_root
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.newton import UNDECIDED
+from jaxel.dual.root import Root, find_root
+from jaxel.runtime.batches import over_batch
 from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads
 from jaxel.runtime.padding import padded_size, scratch
 
@@ -29,10 +32,9 @@ def _solve_piece(
 
     def fields(g: Array, counts: Array | None) -> Array:
         root = find_root(g, counts, divergence, num_rows, careful)
-        return jax.numpy.hstack([root.log_ratio, root.rank, root.status, root.multiplier], dtype=g.dtype)
+        return jnp.hstack([root.log_ratio, root.rank, root.status, root.multiplier], dtype=g.dtype)
 
-    axes = (0 if g.ndim == 3 else None, 0 if counts is not None and counts.ndim == 2 else None)
-    return fields(g, counts)[None] if axes == (None, None) else jax.vmap(fields, axes)(g, counts)
+    return jnp.atleast_2d(over_batch(fields, [g, counts], ranks=[2, 1]))
 
 
 _jit = functools.partial(jax.jit, static_argnames=["divergence", "careful"])
@@ -100,10 +102,6 @@ def solve_on_host(
         if (undecided := table[:, 2] == UNDECIDED).any():
             g, counts = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], (g, counts))
             table[undecided] = _solve_table(g, counts, divergence, careful=True)
-    table = table.reshape(*shape, table.shape[1])
-    return Root(
-        table[..., 0][()],
-        table[..., 3:],
-        table[..., 1].astype(np.int32)[()],
-        table[..., 2].astype(np.int32)[()],
-    )
+    fields: Any = table.reshape(*shape, table.shape[1])
+    rank, status = np.moveaxis(fields[..., 1:3].astype(np.int32), -1, 0)
+    return Root(fields[..., 0][()], fields[..., 3:], rank, status)

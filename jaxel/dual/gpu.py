@@ -1,5 +1,6 @@
 """The fused GPU kernel: a thread block holds one problem in registers and runs `newton.iterate` on it."""
 
+import importlib
 import math
 from typing import Any
 
@@ -35,7 +36,7 @@ def kernel_serves(batch: Batch) -> bool:
 
 def solve_fused(batch: Batch, divergence: Divergence, interpret: Any = None) -> Outcome:
     """The kernel's counterpart of `schedule.solve_quickly`."""
-    from jax.experimental.pallas import mosaic_gpu as plgpu  # Slow to import, and only a GPU needs it.
+    plgpu = importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # Slow, and only a GPU needs it.
 
     g = batch.take(None).g
     problems, n, q = g.shape

@@ -1,6 +1,8 @@
 """Many moments: matrix products and a library Cholesky, whose compile time does not grow with q."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,18 @@ def _sum_rows(terms: Float[Array, "*leading n"]) -> Float[Array, "*leading"]:
     ]
     left, right = reduce_together(halves, lax.add, 0, terms.ndim - 1)
     return (left + right).sum(-1) + terms[..., 8 * eighth :].sum(-1)
+
+
+def _for_each(function: Callable, matrices: Array, *others: Array) -> Array:
+    """A library routine, one problem at a time on CPU: see `runtime.cores.must_run_alone`."""
+    if matrices.ndim == 2:
+        return function(matrices, *others)
+    return lax.platform_dependent(
+        matrices,
+        *others,
+        cpu=lambda *arrays: lax.map(lambda one: function(*one), arrays),
+        default=jax.vmap(function),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +73,8 @@ class Matrix(Rows):
     ) -> list[Array]:
         def factorise() -> Array:
             curved = self.columns * self.counted(curvature)[..., None, :]
-            return lax.linalg.cholesky(
-                jnp.matmul(curved, self.g, precision="highest"), symmetrize_input=False
-            )
+            system = jnp.matmul(curved, self.g, precision="highest")
+            return _for_each(functools.partial(lax.linalg.cholesky, symmetrize_input=False), system)
 
         if jax.__version_info__ >= (0, 12):  # Its products with a vector are not vectorised along rows.
             moments = _sum_rows(self.columns * self.counted(weight)[..., None, :])
@@ -72,6 +85,6 @@ class Matrix(Rows):
     @staticmethod
     def solve(system: list[Array]) -> tuple[Float[Array, "q *problems"], PerProblem, Array]:
         moments, lower = system
-        direction = cho_solve((lower, True), moments[..., None])[..., 0]
+        direction = _for_each(lambda lower, moments: cho_solve((lower, True), moments), lower, moments)
         pivots = jnp.diagonal(lower, axis1=-2, axis2=-1) ** 2 / (lower**2).sum(-1)
         return jnp.moveaxis(direction, -1, 0), pivots.min(-1), lower

@@ -101,5 +101,5 @@ def iterate(
     end, _ = lax.while_loop(lambda state: keep_going(state[0].status == RUNNING), step, (start, memory))
 
     totals = rows.fold(jnp.add, lambda block: divergence.totals(block, block.project(end.multiplier)))
-    overflowed = (end.status == int(Status.CONVERGED)) & ~(abs(sum(totals)) < jnp.inf)
+    overflowed = (end.status == int(Status.CONVERGED)) & ~(jnp.abs(sum(totals)) < jnp.inf)
     return end._replace(status=jnp.where(overflowed, jnp.int32(UNDECIDED), end.status)), totals

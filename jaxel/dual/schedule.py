@@ -127,6 +127,7 @@ def solve_quickly(batch: Batch, divergence: Divergence, budget: Budget) -> Outco
             table[:, 1].astype(jnp.int32),
             table.T[2 : 2 + q],
         )
+        rows: Blocks | Lanes | Matrix
         if q <= MAX_UNROLLED:
             long = chunk == 1 and n >= _BLOCKS_FROM
             rows = Blocks(lambda: batch.take(indices)) if long else Lanes.of(*batch.take(indices))

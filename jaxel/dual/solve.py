@@ -1,7 +1,6 @@
 """`jaxel.solve` and its result."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxel.dual.derivatives import Root, find_root, safe_index
+from jaxel.dual.derivatives import safe_index
 from jaxel.dual.divergences import Divergence, Method, as_divergence
 from jaxel.dual.eager import solve_on_host
 from jaxel.dual.matrix import Matrix
+from jaxel.dual.root import Root, find_root
 from jaxel.runtime import precision
+from jaxel.runtime.batches import over_batch
 from jaxel.runtime.checks import check_finite, check_row_multipliers
 from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import NumericalError, Status
@@ -74,22 +75,12 @@ def _probabilities(
         drift = jnp.where(jnp.isfinite(log_ratio), jnp.nan_to_num(drift, nan=jnp.inf), 0)
         return rows.counted(weight) / rows.total(weight), drift
 
-    return _over_batch(of_one, "(q),()->(n),()", g, counts, multiplier, log_ratio)
-
-
-def _over_batch(function: Callable, signature: str, g: Array, counts: Array | None, *others: Array) -> Any:
-    """Maps a function of one problem's g, counts and `others`; `signature` covers the others and the results."""
-    tail = signature if signature.startswith("->") else f",{signature}"
-    if counts is None:
-        return jnp.vectorize(lambda g, *rest: function(g, None, *rest), signature=f"(n,q){tail}")(g, *others)
-    return jnp.vectorize(function, signature=f"(n,q),(n){tail}")(g, counts, *others)
+    return over_batch(of_one, [g, counts, multiplier, log_ratio], ranks=[2, 1, 1, 0])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _find_roots(divergence: Divergence, g: Array, counts: Array | None) -> Root:
-    return Root(
-        *_over_batch(lambda *problem: tuple(find_root(*problem, divergence)), "->(),(q),(),()", g, counts)
-    )
+    return over_batch(functools.partial(find_root, divergence=divergence), [g, counts], ranks=[2, 1])
 
 
 def _find_roots_now(divergence: Divergence, g: AnyArray, counts: AnyArray | None) -> Root:
@@ -141,13 +132,13 @@ def solve(g: Any, method: Method = "el", counts: Any = None) -> Solution:
     g, counts = _checked(g, counts)
     traced = precision.is_traced(g, counts)
     find = _find_roots if traced else _find_roots_now
-    root = precision.call(functools.partial(find, divergence), g, counts)
+    root: Root = precision.call(functools.partial(find, divergence), g, counts)
     if not traced and root.status.ndim == 0:
-        raise_on_failure(root.status, g)
+        _raise_on_failure(root.status, g)
     return Solution(*root, divergence, g, counts)
 
 
-def raise_on_failure(status: Int[AnyArray, ""], g: Float[AnyArray, "n q"]) -> None:
+def _raise_on_failure(status: Int[AnyArray, ""], g: Float[AnyArray, "n q"]) -> None:
     verdict = Status(int(status))
     if verdict == Status.NON_FINITE:
         check_finite(g, "g")

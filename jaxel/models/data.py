@@ -60,7 +60,7 @@ def count_rows(data: PyTree) -> int:
 def check_used_columns(moments: Callable, init: PyTree, data: PyTree) -> None:
     """Refuses non-finite values, except in columns that `moments` never reads."""
     columns = named_columns(data)
-    if all(is_traced(values) or np.isfinite(values).all() for values in columns.values()):
+    if all(is_traced(values) or np.isfinite(np.asarray(values)).all() for values in columns.values()):
         return
     row = jax.tree.map(lambda values: jax.ShapeDtypeStruct(values.shape[1:], values.dtype), data)
     program = jax.make_jaxpr(lambda row, theta: moments(theta, row))(row, init).jaxpr

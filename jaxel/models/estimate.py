@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.models.model import Model
 from jaxel.models.parameters import flatten
 
@@ -26,13 +27,8 @@ class FirstEstimate(NamedTuple):
 
 def inverse_root(matrix: Float[Array, "m k"]) -> tuple[Float[Array, "k k"], Bool[Array, " k"]]:
     """S such that `matrix @ S` has orthonormal columns, whatever their units, and which of them exist."""
-    k = matrix.shape[1]
-    scale = abs(matrix).max(0)
-    scale = jnp.where(scale > 0, scale, 1)
-    triangle = jnp.linalg.qr(jnp.vstack([matrix / scale, jnp.zeros((k, k), matrix.dtype)]), mode="r")
-    _, singular, directions = jnp.linalg.svd(triangle)
-    exists = singular > float(jnp.finfo(matrix.dtype).eps) ** 0.75 * singular[0]
-    return directions.T * jnp.where(exists, 1 / singular, 0) / scale[:, None], exists
+    basis = orthogonalise(matrix.T, jnp.ones(matrix.shape[1], bool), rank_tolerance(matrix.dtype))
+    return basis.transform.T, basis.kept
 
 
 def first_estimate(model: Model) -> FirstEstimate:

@@ -50,7 +50,8 @@ def _refuse_numbers_as_text(column: pd.Series) -> None:
     if words.mean() < 0.5:
         stray = f", such as {column[words.idxmax()]!r} at row {words.idxmax()}" if words.any() else ""
         raise ValueError(
-            f"column {column.name!r} holds numbers as text{stray}. Make it numeric, or categorical if it is a factor"
+            f"column {column.name!r} holds numbers as text{stray}. "
+            "Make it numeric, or categorical if it is a factor"
         )
 
 

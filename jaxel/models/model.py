@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxel.dual.derivatives import Root, find_root
 from jaxel.dual.divergences import Divergence, Method, as_divergence
 from jaxel.dual.newton import UNDECIDED
+from jaxel.dual.root import Root, find_root
 from jaxel.models import data as tables
 from jaxel.models import parameters
 from jaxel.runtime import precision
@@ -94,7 +94,7 @@ class Model:
         )
         self.init = init
         self.bounds = parameters.flat_bounds(bounds, names)
-        self.num_real_rows: Int[AnyArray, ""] | None = None
+        self.num_real_rows: int | None = None
         self.rows_dropped: Any = 0
         self._description = _Description(names, num_clusters, tables.column_needing_float64(data))
 
@@ -134,7 +134,7 @@ class Model:
             )
         observed, theta = self.observations, parameters.unflatten(flat, self.init)
         g = jax.vmap(lambda row: _as_vector(self.moments(theta, row)))(observed.data).astype(flat.dtype)
-        counts = observed.counts
+        counts = None if observed.counts is None else jnp.asarray(observed.counts)
         if self.num_real_rows is not None:
             real = jnp.arange(len(g)) < self.num_real_rows
             g, counts = jnp.where(real[:, None], g, 0), None if counts is None else jnp.where(real, counts, 0)
@@ -167,13 +167,13 @@ class Model:
         model.observations = jax.tree.map(
             lambda x: pad_rows(np.asarray(x), padded_size(rows)), self.observations
         )
-        model.num_real_rows = np.int32(rows)
+        model.num_real_rows = rows
         return model
 
     def evaluate(
         self, core: Callable, theta: Any, divergence: Divergence, *extras: PyTree
     ) -> Float[Array, ""]:
-        """Calls a jitted `core(divergence, careful, model, flat θ, *extras) -> (value, status)` for a user."""
+        """Calls a jitted `core(divergence, careful, model, flat θ, *extras) -> (value, status)`."""
         flat = parameters.flatten(parameters.as_parameter(theta, "theta"), self.init)
         if precision.is_traced(self, flat, extras):
             return precision.call(functools.partial(core, divergence, True), self, flat, *extras)[0]

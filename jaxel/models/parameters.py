@@ -30,6 +30,7 @@ def as_parameter(theta: Any, name: str) -> PyTree:
 
 def flatten(theta: PyTree, like: PyTree) -> Float[AnyArray, " p"]:
     """`theta` as a vector. It must have the structure of `like`, or be that vector already."""
+    structure: Any
     leaves, structure = jax.tree.flatten(theta)
     shapes, expected = [leaf.shape for leaf in leaves], [leaf.shape for leaf in jax.tree.leaves(like)]
     size = sum(map(math.prod, expected))
@@ -43,9 +44,9 @@ def flatten(theta: PyTree, like: PyTree) -> Float[AnyArray, " p"]:
 
 
 def unflatten(flat: Float[Array, " p"], like: PyTree) -> PyTree:
-    leaves, structure = jax.tree.flatten(like)
+    leaves = jax.tree.leaves(like)
     parts = jnp.split(flat, np.cumsum([leaf.size for leaf in leaves])[:-1])
-    return structure.unflatten(part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True))
+    return jax.tree.unflatten(jax.tree.structure(like), map(jnp.reshape, parts, map(jnp.shape, leaves)))
 
 
 def entry_names(stem: str, shape: tuple[int, ...]) -> list[str]:

@@ -21,7 +21,7 @@ _FAR_FROM_ZERO = 10  # In standard deviations.
 class _NormalEquations(eqx.Module):
     """(x - centre)(y - x'β). With an intercept, the centre changes no log ratio, only the conditioning."""
 
-    centre: Float[Array, " p"]
+    centre: Float[AnyArray, " p"]
 
     def __call__(self, beta: Float[Array, " p"], row: dict[str, Array]) -> Float[Array, " p"]:
         return (row["x"] - self.centre) * (row["y"] - jnp.dot(row["x"], beta, precision="highest"))
@@ -29,8 +29,8 @@ class _NormalEquations(eqx.Module):
 
 def _centre(x: Float[AnyArray, "n p"]) -> Float[AnyArray, " p"]:
     """Only columns such as calendar years move, so that a dummy's zeros stay exact."""
-    constant = (x == x[0]).all(0)
-    far = abs(x.mean(0)) > _FAR_FROM_ZERO * abs(x - x.mean(0)).mean(0)
+    constant = x.min(0) == x.max(0)
+    far = x.mean(0) ** 2 > _FAR_FROM_ZERO**2 * x.var(0)
     return x.mean(0) * (far & ~constant & constant.any())
 
 
@@ -43,11 +43,11 @@ def _least_squares(
     if len(x) <= len(names):
         raise ValueError(f"too few observations: {len(names)} coefficients need more than {len(x)} rows")
     scale = abs(x).max(0) + (x == 0).all(0)
-    triangle = np.linalg.qr(np.c_[x / scale, y], mode="r")[:-1]
+    triangle = np.asarray(np.linalg.qr(np.c_[x / scale, y], mode="r"))[:-1]
     if (redundant := abs(triangle.diagonal()) <= _COLLINEAR * np.linalg.norm(triangle[:, :-1], axis=0)).any():
-        j = redundant.argmax()
+        j = int(redundant.argmax())
         shares = np.linalg.solve(triangle[:j, :j], triangle[:j, j])
-        others = ", ".join(repr(names[k]) for k in np.flatnonzero(abs(shares) > 1e-8))
+        others = ", ".join(repr(names[int(k)]) for k in np.flatnonzero(abs(shares) > 1e-8))
         cause = f"is collinear with {others}" if others else "is zero in every row"
         raise ValueError(f"the regressor {names[j]!r} {cause}; remove it")
     return np.linalg.solve(triangle[:, :-1], triangle[:, -1]) / scale
@@ -71,7 +71,8 @@ def regression(
     Args:
         formula: Such as `"y ~ x + C(g)"`. It may call `np`, and has an intercept unless it says `0 +`.
             For the array form, which can be traced, give the response `y` here.
-        data: A data frame or a dict of columns. For the array form, the `(n, p)` regressors, used as they are.
+        data: A data frame or a dict of columns. For the array form, the `(n, p)` regressors, to which
+            no intercept is added.
         family: `"gaussian"`.
         offset: Subtracted from the response.
         counts, sampling_weights, cluster, names, bounds: As for `Model`. With a formula, the first three
@@ -107,7 +108,7 @@ def regression(
         init = np.zeros(len(columns))  # The equations are linear, so any start does.
     else:
         init = _least_squares(np.asarray(y, float), np.asarray(x, float), per_row["counts"], columns)
-    moments = _NormalEquations(_centre(x))  # type: ignore[arg-type]
+    moments = _NormalEquations(_centre(x))
     model = Model(moments, {"y": y, "x": x}, init, columns if names is None else names, bounds, **per_row)
     model.rows_dropped = rows_dropped
     return model

@@ -15,7 +15,7 @@ def check_finite(values: AnyArray, name: str, columns: Sequence[Any] | None = No
     values = np.atleast_1d(np.asarray(values))
     if not np.isfinite(values).all():
         place = np.argwhere(~np.isfinite(values))[0]
-        labels = [repr(columns[place[1]])] if columns else map(str, place[1:])
+        labels = [repr(columns[int(place[1])])] if columns else map(str, place[1:])
         where = f"row {place[0]}" + (f", column {', '.join(labels)}" if len(place) > 1 else "")
         raise ValueError(
             f"{name} has a non-finite value (NaN or infinite): {values[tuple(place)]} at {where}, "

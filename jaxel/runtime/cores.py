@@ -3,8 +3,9 @@
 import collections
 import concurrent.futures
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -14,7 +15,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-"""Compiler options for code run by `in_threads`: with every core busy, splitting operations only adds waits."""
+"""Compiler options for `in_threads`: with every core busy, splitting an operation only adds waits."""
 
 
 def default_platform() -> str:
@@ -30,7 +31,19 @@ def num_workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_threads(work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+def must_run_alone(function: Any, *arguments: Any) -> bool:
+    """Whether calling a jitted `function` from every core at once could deadlock.
+
+    In JAX 0.10 a batched LAPACK call waits for helpers from the pool that it runs in; 0.12 does not.
+    """
+    if jax.__version_info__ >= (0, 12) or default_platform() != "cpu":
+        return False
+    return bool(re.search(r'@lapack_.*num_batch_dims = "[1-9]', function.lower(*arguments).as_text()))
+
+
+def in_threads(
+    work: Callable[[Task], Result], tasks: Iterable[Task], alone: bool = False
+) -> Iterator[Result]:
     """`map(work, tasks)` on every core, in float64. Results come in order, and only a few are held."""
     device, workers = jax.config.jax_default_device, num_workers()  # type: ignore[attr-defined]
 
@@ -38,6 +51,9 @@ def in_threads(work: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterato
         with float64_scope(), jax.default_device(device):
             return work(task)
 
+    if alone:  # In the caller's thread, where Ctrl-C can reach it.
+        yield from map(in_scope, tasks)
+        return
     pool = concurrent.futures.ThreadPoolExecutor(workers, thread_name_prefix="jaxel")
     pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
     try:

@@ -53,7 +53,7 @@ def as_key(key: int | PRNGKeyArray) -> PRNGKeyArray:
     """A random key, from an integer seed or either kind of JAX key."""
     if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return key
-    return jax.random.wrap_key_data(key) if np.ndim(key) == 1 else jax.random.key(key)
+    return jax.random.wrap_key_data(jnp.asarray(key)) if np.ndim(key) == 1 else jax.random.key(key)
 
 
 def _is_float_array(leaf: Any) -> bool:
@@ -77,7 +77,7 @@ def working_dtype(*trees: PyTree) -> np.dtype:
 
 
 def cast(tree: PyTree, dtype: Any) -> PyTree:
-    """Gives each float array `dtype`. Narrowing a JAX array needs no scope; widening needs `float64_scope`."""
+    """Gives each float array `dtype`."""
 
     def cast_leaf(leaf: Any) -> Any:
         if not _is_float_array(leaf):

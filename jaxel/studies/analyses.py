@@ -89,7 +89,7 @@ class _OfModel(Analysis):
         else:
             self.build = getattr(models, choice(reference, ["mean"], "model"))
         own_method = import_object(settings.method, folder) if ":" in settings.method else None
-        method = own_method() if inspect.isclass(own_method) else own_method
+        method: Any = own_method() if inspect.isclass(own_method) else own_method
         self.divergence = as_divergence(method or choice(settings.method, [*METHODS, "t"], "method"))
         return settings
 
@@ -115,7 +115,7 @@ def _estimate(model: Model) -> tuple[Array, Array]:
 
 
 class RatioAnalysis(_OfModel):
-    """The estimate, and the likelihood ratio test of the whole parameter. Coverage is that test at the truth."""
+    """The estimate, and the likelihood ratio test of the whole parameter, at the truth or the null."""
 
     def configure(self, table: Table, folder: Path) -> CommonSettings:
         settings = self.read_model(table, folder, _RatioSettings)

@@ -123,7 +123,7 @@ class Analysis(abc.ABC):
 
     def record(self, found: Findings) -> dict[Column, Any]:
         """One replication's numbers. If any is missing, the analysis has failed and all are NaN."""
-        numbers = {}
+        numbers: dict[Column, Any] = {}
         for quantity in self.wanted:
             try:
                 values = self._derive(quantity, found)

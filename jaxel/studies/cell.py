@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxel.dual.newton import UNDECIDED
 from jaxel.models.data import as_rows
-from jaxel.runtime.cores import ONE_CORE, default_platform, num_workers
+from jaxel.runtime.cores import ONE_CORE, default_platform, must_run_alone, num_workers
 from jaxel.runtime.precision import to_numpy
 from jaxel.runtime.status import NumericalError, Status
 from jaxel.studies.analyses import ANY_COLUMN, build_analysis, columns_named
@@ -76,6 +76,9 @@ class Cell:
         self._compiled: dict[bool, Callable] = {}
         self._compiling = threading.Lock()
         self.chunk = 1
+        self.runs_alone = bool(
+            self._untraced
+        )  # Ordinary Python gains nothing from threads, and may not be safe in them.
 
     def _keys(self, stream: int, indices: np.ndarray) -> np.ndarray:
         return np.asarray(_raw_keys(self.seed, stream, indices))
@@ -113,7 +116,7 @@ class Cell:
         if self.source.traced:
             data = self.source.draw(replication_key(self.seed, _DATA, index))
         key = replication_key(self.seed, _ANALYSIS, index)
-        numbers = {}
+        numbers: dict[Column, Any] = {}
         for analysis in self._traced:
             numbers |= analysis.record(analysis.find(key, data, careful))
         row = jnp.array([numbers.get(column, np.nan) for column in self.columns], float)
@@ -130,7 +133,9 @@ class Cell:
                 lambda x: jax.ShapeDtypeStruct((self.chunk, *x.shape), x.dtype), self._data_shape
             )
         options = ONE_CORE if self.replications > self.chunk else None
-        return jax.jit(run, compiler_options=options).lower(np.int64(0), shapes).compile()
+        function = jax.jit(run, compiler_options=options)
+        self.runs_alone |= must_run_alone(function, np.int64(0), shapes)
+        return function.lower(np.int64(0), shapes).compile()
 
     def prepare(self) -> None:
         """Chooses the chunk size, and compiles."""

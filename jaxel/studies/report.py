@@ -69,7 +69,7 @@ def _measure_pictures(summary: pd.DataFrame, grid: Sequence[str], cells: Sequenc
         {"coverage": min(levels), "size": 1 - min(levels)} if len(levels) == 1 else {}
     )
     for (parameter, measure), rows in summary.groupby(["parameter", "measure"], sort=False):
-        about = f"{str(measure).capitalize()} for {parameter}. Bars reach two Monte Carlo standard errors each way."
+        about = f"{parameter}: {measure}, ± 2 Monte Carlo standard errors."
         yield (
             about,
             partial(studies.measure_by_cell, rows=rows, grid=grid, reference=references.get(str(measure))),

@@ -59,8 +59,7 @@ class Study:
 
         cell.prepare()
         writer, starts = store.ShardWriter(self.folder, number, cell), range(0, cell.replications, cell.chunk)
-        # A lone chunk stays in this thread, where Ctrl-C can reach it.
-        for table, moments in (in_threads if len(starts) > 1 else map)(run_chunk, starts):
+        for table, moments in in_threads(run_chunk, starts, cell.runs_alone):
             writer.add(table, moments)
             on_progress(table.shape[1])
         cell.release()

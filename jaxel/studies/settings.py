@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from jaxel.dual.divergences import Divergence
 from jaxel.runtime.checks import suggestion
 
 Schema = TypeVar("Schema", bound=msgspec.Struct)
@@ -124,4 +125,6 @@ def import_object(reference: str, folder: Path) -> Any:
             sys.path.remove(place)
     if not hasattr(module, name):
         raise ValueError(f"module {module_name!r} has no {name!r}")
-    return getattr(module, name)
+    if not callable(found := getattr(module, name)) and not isinstance(found, Divergence):
+        raise ValueError(f"{reference!r} is not a function")
+    return found

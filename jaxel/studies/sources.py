@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
@@ -82,7 +83,7 @@ def _is_numeric(value: Any) -> bool:
     return (
         all(map(_is_numeric, value))
         if isinstance(value, list)
-        else isinstance(value, int | float) and value == value
+        else isinstance(value, int | float) and math.isfinite(value)
     )
 
 

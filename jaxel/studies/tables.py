@@ -60,8 +60,8 @@ def _as_numbers(cells: pd.Series, comma_may_be_decimal: bool) -> pd.Series:
         or cells.str.contains(".", regex=False).any()
     ):
         raise ValueError(
-            f"column {cells.name!r} has {with_comma.iloc[0]!r} on line {with_comma.index[0]}, where the comma "
-            "could mark decimals or thousands. Save the file with decimal points and no thousands separators"
+            f"column {cells.name!r} has {with_comma.iloc[0]!r} on line {with_comma.index[0]}, where the "
+            "comma could mark decimals or thousands. Save numbers in the form 1234.5"
         )
     return numbers
 
@@ -85,7 +85,7 @@ def read_table(path: Path, wanted: Collection[str], only_wanted: bool) -> pd.Dat
         separator, header = _find_header(lines, wanted)
         reader = csv.reader(io.StringIO("\n".join(lines[header:])), delimiter=separator)
         names = [name.strip() for name in next(reader)]
-        rows = {header + reader.line_num: row for row in reader if "".join(row).strip()}
+        rows = dict((header + reader.line_num, row) for row in reader if "".join(row).strip())
     except csv.Error as error:
         raise ValueError(f"the file is not a delimited table: {error}") from None
     for line, row in rows.items():

@@ -80,3 +80,13 @@ def test_a_hessian_through_scan():
         ].sum()
 
     np.testing.assert_allclose(jax.jit(jax.hessian(total))(0.0), 2 * -2.71875, rtol=1e-9)
+
+
+def test_gradients_of_a_batch_whose_axes_broadcast():
+    def total(g, counts):
+        return jax.checkpoint(lambda g: jaxel.solve(g, "etel", counts).log_ratio.sum())(g)
+
+    counts = np.stack([COUNTS, COUNTS[::-1]])
+    in_g, in_counts = jax.jit(jax.grad(total, (0, 1)))(G, counts)
+    expected = sum(precise_derivative("etel", 1, G, G_MOVE, one, COUNTS_MOVE) for one in counts)
+    np.testing.assert_allclose((in_g * G_MOVE).sum() + (in_counts * COUNTS_MOVE).sum(), expected, rtol=1e-8)

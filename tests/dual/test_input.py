@@ -118,7 +118,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_platforms", "cpu")
 mesh, split = jax.sharding.Mesh(jax.devices(), "batch"), jax.P("batch")
 g = jax.device_put(np.tile([[-1.0], [0], [2]], (4, 1, 1)), jax.NamedSharding(mesh, split))
-mapped = jax.shard_map(lambda g: jaxel.solve(g).log_ratio, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+log_ratio = lambda g: jaxel.solve(g).log_ratio
+mapped = jax.shard_map(log_ratio, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
 print(*jax.jit(mapped)(g), *jaxel.solve(g).log_ratio)
 """
     np.testing.assert_allclose(np.array(run_python(code).split(), float), [LOG_RATIO] * 8, rtol=1e-5)

@@ -1,0 +1,29 @@
+"""Applying a function of one problem to arrays with leading batch axes."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+from jaxtyping import Array
+
+Result = TypeVar("Result")
+
+
+def over_batch(
+    function: Callable[..., Result], arguments: Sequence[Array | None], ranks: Sequence[int]
+) -> Result:
+    """Like `jnp.vectorize`, for arguments that may be None and results that may be pytrees.
+
+    `ranks` gives each argument's number of axes in one problem. The axes before those broadcast.
+    """
+    depths = [0 if array is None else array.ndim - rank for array, rank in zip(arguments, ranks, strict=True)]
+    if not any(depths):
+        return function(*arguments)
+    leading = {
+        i: array for i, array in enumerate(arguments) if array is not None and depths[i] == max(depths)
+    }
+    shared = [i for i, array in leading.items() if len(array) == 1]
+    shared = shared if len(shared) < len(leading) else []
+    inner = [leading[i][0] if i in shared else array for i, array in enumerate(arguments)]
+    axes = tuple(0 if i in leading and i not in shared else None for i in range(len(arguments)))
+    return jax.vmap(lambda *one: over_batch(function, one, ranks), axes)(*inner)
