@@ -11,6 +11,7 @@ The weights w_i (1 + s_i) balance the moments exactly, so s alone decides everyt
 Problems that this cannot decide (singular, overflowing, on the edge) are left for `careful`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ RUNNING = -1
 UNDECIDED = -2
 
 _MAX_STEPS = 60
+_PROBE_AFTER = 4
 _FULL_STEP_BELOW = 0.5
 _REUSE_BELOW = 0.25  # A step this small changes the curvature little.
 _REUSE_RATE = 0.03  # Old curvature is kept while each step is this much smaller than the last.
@@ -57,6 +59,20 @@ def safe_step(largest_rise: PerProblem) -> PerProblem:
     return 1 / (1 + jnp.where(largest_rise < _FULL_STEP_BELOW, jnp.zeros_like(largest_rise), largest_rise))
 
 
+def _rounded(direction: Vector, wanted: Flag) -> Vector:
+    """Where wanted, small integers in about the proportions of `direction`.
+
+    With discrete moments 0 often lies on a face of the hull, whose normal Newton's direction only
+    approaches. So a slow problem spends every fourth step testing this guess at it, without moving.
+    """
+    largest = (
+        functools.reduce(jnp.maximum, [abs(part) for part in direction])
+        if isinstance(direction, list)
+        else abs(direction).max(0)
+    )
+    return jax.tree.map(lambda part: jnp.where(wanted, lax.round(part * (4 / largest)), part), direction)
+
+
 def iterate(
     rows: Rows | Blocks, divergence: Divergence, start: Progress, keep_going: Callable[[Flag], Flag]
 ) -> tuple[Progress, tuple[PerProblem, ...]]:
@@ -78,20 +94,23 @@ def iterate(
             return block.reach(-divergence.decay(block.project(now.multiplier)) * block.project(direction))
 
         direction, pivot, factor = rows.solve(rows.fold(jnp.add, system))
+        probing = (now.steps > _PROBE_AFTER) & (now.steps & 3 == 3)
+        direction = _rounded(direction, probing)
         fall, rise = rows.fold(jnp.maximum, reach)
         size = rate = jnp.maximum(fall, rise)
         if memory:
             assert factor is not None
             rate = jnp.where(memory.reuse, size / memory.last_size, size)
-            may_reuse = (size < _REUSE_BELOW) & (~memory.reuse | (rate < _REUSE_RATE))
+            may_reuse = ~probing & (size < _REUSE_BELOW) & (~memory.reuse | (rate < _REUSE_RATE))
             memory = _Memory(factor, size, jnp.all(may_reuse | ~running))
 
+        settled = size * rate < step_tolerance(dtype) ** 2
         status = jnp.int32(RUNNING)
         status = jnp.where(now.steps >= _MAX_STEPS, jnp.int32(UNDECIDED), status)
         status = jnp.where(rise <= 0, jnp.int32(Status.INFEASIBLE), status)
-        status = jnp.where(size * rate < step_tolerance(dtype) ** 2, jnp.int32(Status.CONVERGED), status)
+        status = jnp.where(settled & ~probing, jnp.int32(Status.CONVERGED), status)
         status = jnp.where((pivot > smallest_pivot) & (abs(size) < jnp.inf), status, jnp.int32(UNDECIDED))
-        length = safe_step(rise)
+        length = jnp.where(probing, jnp.zeros_like(rise), safe_step(rise))
         multiplier = jax.tree.map(lambda old, move: old + length * move, now.multiplier, direction)
         moved = Progress(multiplier, status, now.steps + 1)
         return jax.tree.map(lambda new, old: jnp.where(running, new, old), moved, now), memory

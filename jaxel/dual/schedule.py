@@ -23,7 +23,9 @@ Indices = Int[Array, " chunk"]
 _STRAGGLERS = 8  # A chunk is put aside once no more than one problem in this many is still running.
 _BLOCKS_FROM = 2**15
 _VECTOR = 4  # Doubles in a vector register.
-_FEWEST_LANES = 40  # With fewer problems side by side, vectorising along one problem's rows is faster.
+# With fewer problems side by side, vectorising along one problem's rows is faster. Before JAX 0.12 each
+# operation in a loop is launched separately, so it pays sooner to share the launches.
+_FEWEST_LANES = 40 if jax.__version_info__ >= (0, 12) else 8
 
 
 class Budget(NamedTuple):
