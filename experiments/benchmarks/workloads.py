@@ -48,6 +48,14 @@ def solve(rng: np.random.Generator, n: int, q: int, skewed: bool = False) -> Ite
         yield checked(f"solve {n}×{q}{', skewed' if skewed else ''}", route(g), theirs, rtol=1e-6)
 
 
+def single(rng: np.random.Generator) -> Iterator[Row]:
+    """One small solve a call, where Python's overhead is nearly all of the time."""
+    g = _near_the_mean(rng, 100, 2)[:1]
+    theirs = [measure("statsmodels", lambda: peers.statsmodels_statistic(g[0])), *peers.in_r("solve", g[0])]
+    unbatched = [peer for peer in theirs if peer.answer is not None]
+    yield checked("one solve a call, 100×2", _eager(g), unbatched, rtol=1e-6)
+
+
 def infeasible(rng: np.random.Generator, n: int, q: int) -> Iterator[Row]:
     """Here the peer is jaxel itself, on the same batch with every problem feasible."""
     g = _near_the_mean(rng, n, q)
@@ -111,7 +119,7 @@ def coverage(rng: np.random.Generator) -> Iterator[Row]:
 
 
 def posterior(rng: np.random.Generator) -> Iterator[Row]:
-    """Seconds per effective draw of the slowest coefficient, warm-up included. The answer is a posterior sd."""
+    """Seconds per effective draw, warm-up included. The answer checked is a posterior sd."""
     x = np.c_[np.ones(500), rng.standard_normal((500, 4))]
     y = x.sum(1) / 2 + rng.standard_normal(500) * np.sqrt((1 + x[:, 1] ** 2) / 2)
     frame = pd.DataFrame(np.c_[y, x[:, 1:]], columns=list("yabcd"))
@@ -147,6 +155,7 @@ WORKLOADS: dict[str, Callable[[np.random.Generator], Iterator[Row]]] = {
         for n, q in [(37, 2), (333, 3), (2500, 20)]
     },
     **{f"infeasible-{n}x{q}": functools.partial(infeasible, n=n, q=q) for n, q in _SHAPES[:2]},
+    "single": single,
     "coverage": coverage,
     "posterior": posterior,
     **{f"cauchy-{n}": functools.partial(cauchy, n=n) for n in (1000, 20_000)},

@@ -1,6 +1,7 @@
 """The result of `sample`."""
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -69,10 +70,17 @@ class Posterior:
 
     def __repr__(self) -> str:
         chains, draws, _ = self.draws.shape
-        table = self.summary().rename(columns={"lower": "2.5%", "upper": "97.5%"})
-        text = table.to_string(
-            float_format="{:#.4g}".format, formatters={"ess": "{:.0f}".format, "rhat": "{:.3f}".format}
-        )
+        summary = self.summary().rename(columns={"lower": "2.5%", "upper": "97.5%"})
+
+        def as_text(row: "pd.Series") -> "pd.Series":
+            decimals = max(0, 2 - math.floor(math.log10(row["sd"])))  # Three digits of the sd.
+            text = row.map(
+                f"{{:.{decimals}f}}".format if decimals < 10 and row["sd"] < 1e9 else "{:.4g}".format
+            )
+            text[["ess", "rhat"]] = f"{row['ess']:.0f}", f"{row['rhat']:.3f}"
+            return text
+
+        text = summary.apply(as_text, axis=1).to_string()
         dropped = f", {self.rows_dropped} rows dropped as missing" if self.rows_dropped else ""
         run = f"{self.sampler.upper()}: {chains} chains of {draws} draws, {self.divergences} divergences"
         return f"{text}\n{run}{dropped}"

@@ -23,6 +23,7 @@ from jaxel.dual.derivatives import solution_tangents
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.schedule import Batch
 from jaxel.runtime.batches import over_batch
+from jaxel.runtime.precision import standard_promotion
 
 
 def find_multiplier(
@@ -42,6 +43,7 @@ def _outcome_types(g: Any, counts: Any = None, *, divergence: Divergence, carefu
     return [jax.core.ShapedArray(shape + tail, np.dtype(dtype)) for tail, dtype in fields]
 
 
+@standard_promotion()
 def _solve_on(
     platform: str, g: Array, counts: Array | None = None, *, divergence: Divergence, careful: bool
 ) -> Outcome:
@@ -79,6 +81,7 @@ def _add_batch_axis(
     return _solve_p.bind(*moved, **settings), [0] * len(Outcome._fields)
 
 
+@standard_promotion()
 def _differentiate(operands: Sequence[Array], tangents: Sequence[Any], **settings: Any) -> tuple[Any, Any]:
     multiplier, _, status, kept = outcome = _solve_p.bind(*operands, **settings)
     absent = [None] * (2 - len(operands))

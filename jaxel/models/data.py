@@ -19,6 +19,8 @@ def is_frame(data: Any) -> bool:
 
 def _as_column(values: Any, name: str) -> AnyArray:
     """Integers stay integers, because moments may index with them."""
+    if isinstance(values, jax.Array) and values.dtype.kind in "iub":
+        return values
     numbers = as_numbers(values, name)
     if isinstance(numbers, np.ndarray) and (original := np.asarray(values)).dtype.kind in "iub":
         return original.astype(np.int64 if original.dtype.kind != "b" else bool)

@@ -190,7 +190,10 @@ class Model:
                 raise NumericalError(f"at theta = {flat}, {Status(verdict).message}")
             return value
 
-        return precision.call(at_once, self, flat, *extras)
+        try:
+            return precision.call(at_once, self, flat, *extras)
+        except jax.errors.UnexpectedTracerError:  # The moment function closes over a traced value.
+            return core(divergence, True, self, jnp.asarray(flat), *extras)[0]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -206,7 +209,7 @@ def _per_row(values: Any, name: str, rows: int) -> Float[AnyArray, " n"] | None:
     if values.ndim > 1:
         raise ValueError(f"{name} must be a vector, but has shape {values.shape}")
     check_row_multipliers(values, name, rows)
-    return values.copy() if isinstance(values, np.ndarray) else values * 1.0
+    return values.copy()
 
 
 def _as_vector(moments: Any) -> Float[Array, " q"]:

@@ -21,7 +21,14 @@ AnyArray = Array | np.ndarray
 @contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
     """Computes at once and in float64, even inside a caller's `jit`. Each thread must enter its own."""
-    with jax.enable_x64(True), jax.core.eval_context():
+    with jax.enable_x64(True), jax.core.eval_context(), standard_promotion():
+        yield
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """A user's stricter promotion settings are meant for their code, not for ours."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
 
@@ -30,10 +37,10 @@ def is_traced(*trees: PyTree) -> bool:
 
 
 def as_numbers(values: Any, name: str) -> AnyArray:
-    """A JAX array as it is; anything else as NumPy float64."""
+    """A JAX array of floats if it is a JAX array; anything else as NumPy float64."""
     if not isinstance(values, jax.Array):
         if isinstance(values, list | tuple) and is_traced(values):
-            return jnp.asarray(values)
+            return jnp.asarray(values) * 1.0
         try:
             if np.ma.is_masked(values):
                 raise ValueError("some entries are masked")
@@ -46,7 +53,7 @@ def as_numbers(values: Any, name: str) -> AnyArray:
             raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
     if values.dtype.kind == "c":
         raise ValueError(f"{name} must be real, not complex")
-    return values
+    return values if _is_float_array(values) else values.astype(float)
 
 
 def as_key(key: int | PRNGKeyArray) -> PRNGKeyArray:
@@ -99,7 +106,8 @@ def call(function: Callable[..., Result], *arguments: PyTree) -> Result:
     """Runs a JAX function under this module's rule."""
     dtype, result_dtype = working_dtype(arguments), jax_dtype(arguments)
     if is_traced(arguments):
-        return function(*cast(arguments, dtype))
+        with standard_promotion():
+            return function(*cast(arguments, dtype))
     with float64_scope():
         result = function(*cast(arguments, dtype))
         if result_dtype is None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxel.runtime import precision
@@ -22,7 +23,7 @@ def _as_vector(values: Any, name: str) -> Float[AnyArray, " n"]:
     if not len(values):
         raise ValueError(f"{name} is empty: it has no rows")
     check_finite(values, name)
-    return values * 1.0 if values.dtype.kind in "iub" else values
+    return values
 
 
 def checked(
@@ -44,7 +45,7 @@ def checked(
 def _matrix(x: Array, family: Family, candidates: Array | None) -> Array:
     candidates = family.single_estimates(x) if candidates is None else candidates
     matrix = jax.vmap(lambda theta: family.log_density(x, theta), out_axes=1)(candidates)
-    return jax.numpy.where(jax.numpy.isinf(candidates), -jax.numpy.inf, matrix)
+    return jnp.where(jnp.isinf(candidates), -jnp.inf, matrix)
 
 
 def log_likelihood_matrix(x: Any, family: Family, candidates: Any = "auto") -> Float[Array, "n m"]:

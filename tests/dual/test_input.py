@@ -90,6 +90,18 @@ def test_jax_input_keeps_its_dtype_whatever_the_flag():
     np.testing.assert_allclose(np.asarray(statistic), -2 * LOG_RATIO, rtol=1e-13)
 
 
+@pytest.mark.parametrize("dtype", [jnp.int32, jnp.bfloat16])
+def test_narrow_jax_input_is_widened_to_float32(dtype):
+    np.testing.assert_allclose(jaxel.solve(jnp.asarray(T3, dtype)).log_ratio, LOG_RATIO, rtol=1e-5)
+
+
+def test_a_users_strict_promotion_settings():
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        slope = jax.jit(jax.grad(lambda theta: jaxel.solve(jnp.float32(T3) - theta, "etel").log_ratio))(0.0)
+        np.testing.assert_allclose(jaxel.solve(T3).log_ratio, LOG_RATIO)
+    np.testing.assert_allclose(slope, 0.764567, rtol=1e-4)
+
+
 def test_probabilities_are_never_read_from_a_changed_array():
     g = T3.copy()
     s = jaxel.solve(g)

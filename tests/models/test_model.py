@@ -55,6 +55,14 @@ def test_transformations_under_the_default_float32():
     np.testing.assert_allclose(model.log_ratio(0.0), np.log(8 / 9), rtol=1e-13)
 
 
+@pytest.mark.parametrize("transform", [jax.grad, lambda f: jax.jit(jax.grad(f))], ids=["grad", "jit"])
+def test_moments_may_close_over_a_traced_value(transform):
+    def log_ratio(shift):
+        return jaxel.Model(lambda theta, x: x - theta - shift, T3, 0.0).log_ratio(0.0)
+
+    np.testing.assert_allclose(transform(log_ratio)(0.0), 0.75, rtol=1e-5)
+
+
 def test_float32_refuses_data_that_it_would_blur():
     with pytest.raises(ValueError, match="float32 would round away"):
         jax.jit(jaxel.models.mean(1e8 + X).log_ratio)(1e8)
