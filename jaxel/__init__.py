@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxel import datasets, models
+    from jaxel import datasets, families, models
     from jaxel.bayes.density import log_posterior
     from jaxel.bayes.posterior import MixingWarning, Posterior
     from jaxel.bayes.sample import sample
@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from jaxel.models.model import Model
     from jaxel.runtime.status import NumericalError, Status
     from jaxel.studies.run import run
-    from jaxel.weighted import families
     from jaxel.weighted.estimate import WeightedEstimate, weighted_estimate
     from jaxel.weighted.likelihood import log_likelihood_matrix
 
@@ -43,7 +42,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that `jaxel --help` does not wait for JAX, nor `solve` for pandas.
-_MODULES = {"datasets": "datasets", "families": "weighted.families", "models": "models"}
+_MODULES = ("datasets", "families", "models")
 _HOMES = {
     "bayes.density": ["log_posterior"],
     "bayes.posterior": ["MixingWarning", "Posterior"],
@@ -62,7 +61,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'jaxel' has no attribute {name!r}")
     if name in _MODULES:
-        found = importlib.import_module(f"jaxel.{_MODULES[name]}")
+        found = importlib.import_module(f"jaxel.{name}")
     else:
         home = next(home for home, names in _HOMES.items() if name in names)
         found = getattr(importlib.import_module(f"jaxel.{home}"), name)

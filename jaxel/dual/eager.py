@@ -15,12 +15,12 @@ from jaxel.dual.divergences import Divergence
 from jaxel.dual.newton import UNDECIDED
 from jaxel.dual.root import Root, find_root
 from jaxel.runtime.batches import over_batch
-from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads
+from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, num_workers
 from jaxel.runtime.padding import padded_size, scratch
 
 _CPU_PIECE = 2**20  # Entries of g in a call: enough to hide its cost, few enough to stay in the cache.
 _ACCELERATOR_PIECE = 2**25
-_SPLIT_FROM = 2**16
+_SMALLEST_SHARE = 2**15  # Entries that make it worth starting a thread.
 _MOST_PROBLEMS = 2**20
 _EXACT_ROWS_FROM = 2**18  # In a batch with this many entries, padding would cost more than it saves.
 
@@ -57,6 +57,15 @@ def _staged(values: np.ndarray | None, start: int, problems: int, rows: int) -> 
         yield staged[0] if shared else staged
 
 
+def _piece_size(problems: int, entries_each: int) -> int:
+    """A piece for each core if there is work enough, in one of few sizes, up to what suits the device."""
+    share = math.ceil(problems / min(num_workers(), max(1, problems * entries_each // _SMALLEST_SHARE)))
+    most_entries = _CPU_PIECE if default_platform() == "cpu" else _ACCELERATOR_PIECE
+    return min(
+        share if share <= 2 else padded_size(share), max(1, most_entries // entries_each), _MOST_PROBLEMS
+    )
+
+
 def _solve_table(
     g: np.ndarray, counts: np.ndarray | None, divergence: Divergence, careful: bool
 ) -> np.ndarray:
@@ -64,12 +73,7 @@ def _solve_table(
     n, q = g.shape[1:]
     problems = max(len(g), 1 if counts is None else len(counts))
     rows = n if problems > 1 and problems * n * q >= _EXACT_ROWS_FROM else padded_size(n)
-    entries = _CPU_PIECE if default_platform() == "cpu" else _ACCELERATOR_PIECE
-    # Small batches come in few sizes, and large ones in at least two pieces.
-    piece = min(max(1, entries // (rows * q)), _MOST_PROBLEMS, padded_size(problems) if problems > 1 else 1)
-    if piece >= problems > 1 and problems * rows * q >= _SPLIT_FROM:
-        piece //= 2
-
+    piece = _piece_size(problems, rows * q)
     solve_piece = _solve_only_piece if piece == 1 == problems else _solve_one_of_many
 
     def solve_from(start: int) -> np.ndarray:
@@ -81,27 +85,39 @@ def _solve_table(
     return np.concatenate(list(in_threads(solve_from, range(0, problems, piece))))[:problems]
 
 
+def _solve_broadcast(
+    g: np.ndarray, counts: np.ndarray | None, shape: tuple[int, ...], divergence: Divergence
+) -> np.ndarray:
+    """The table for a batch of `shape`. The careful path is compiled only if a problem needs it."""
+    n, q = g.shape[-2:]
+    if counts is not None and not {g.size // (n * q), counts.size // n} <= {1, math.prod(shape)}:
+        # Each is repeated along some axis, so flattening the batch would copy them many times over.
+        pairs = zip(_first_axis(g, shape, 2), _first_axis(counts, shape, 1), strict=True)
+        return np.concatenate([_solve_broadcast(*pair, shape[1:], divergence) for pair in pairs])
+    g, counts = g.reshape(-1, n, q), None if counts is None else counts.reshape(-1, n)
+    table = _solve_table(g, counts, divergence, careful=False)
+    if (undecided := table[:, 2] == UNDECIDED).any():
+        g, counts = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], (g, counts))
+        table[undecided] = _solve_table(g, counts, divergence, careful=True)
+    return table
+
+
+def _first_axis(values: np.ndarray, shape: tuple[int, ...], problem_rank: int) -> np.ndarray:
+    """A view that has the batch's first axis, and leaves the other axes as they are."""
+    values = values[(None,) * (len(shape) + problem_rank - values.ndim)]
+    return np.broadcast_to(values, (shape[0], *values.shape[1:]))
+
+
 def solve_on_host(
     g: Float[np.ndarray, "*#batch n q"], counts: Float[np.ndarray, "*#batch n"] | None, divergence: Divergence
 ) -> Root:
-    """`find_root` for each problem, as NumPy. The careful path is compiled only if a problem needs it."""
+    """`find_root` for each problem, as NumPy."""
     shape = g.shape[:-2] if counts is None else np.broadcast_shapes(g.shape[:-2], counts.shape[:-1])
-
-    def flat(values: np.ndarray, problem_rank: int) -> np.ndarray:
-        problem_shape = values.shape[-problem_rank:]
-        shared = values.size == math.prod(problem_shape)
-        return (values if shared else np.broadcast_to(values, shape + problem_shape)).reshape(
-            -1, *problem_shape
-        )
 
     if 0 in shape:
         table = np.empty((0, 3 + g.shape[-1]), g.dtype)
     else:
-        g, counts = flat(g, 2), None if counts is None else flat(counts, 1)
-        table = _solve_table(g, counts, divergence, careful=False)
-        if (undecided := table[:, 2] == UNDECIDED).any():
-            g, counts = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], (g, counts))
-            table[undecided] = _solve_table(g, counts, divergence, careful=True)
+        table = _solve_broadcast(g, counts, shape, divergence)
     fields: Any = table.reshape(*shape, table.shape[1])
     rank, status = np.moveaxis(fields[..., 1:3].astype(np.int32), -1, 0)
     return Root(fields[..., 0][()], fields[..., 3:], rank, status)

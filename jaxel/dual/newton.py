@@ -65,11 +65,10 @@ def _rounded(direction: Vector, wanted: Flag) -> Vector:
     With discrete moments 0 often lies on a face of the hull, whose normal Newton's direction only
     approaches. So a slow problem spends every fourth step testing this guess at it, without moving.
     """
-    largest = (
-        functools.reduce(jnp.maximum, [abs(part) for part in direction])
-        if isinstance(direction, list)
-        else abs(direction).max(0)
-    )
+    if isinstance(direction, list):
+        largest = functools.reduce(jnp.maximum, map(abs, direction))
+    else:
+        largest = abs(direction).max(0)
     return jax.tree.map(lambda part: jnp.where(wanted, lax.round(part * (4 / largest)), part), direction)
 
 

@@ -16,6 +16,7 @@ from jaxel.dual.columns import MAX_UNROLLED, Blocks, Lanes
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.newton import RUNNING, UNDECIDED, Progress, iterate
+from jaxel.dual.rows import Rows
 
 Results = TypeVar("Results")
 Indices = Int[Array, " chunk"]
@@ -23,21 +24,21 @@ Indices = Int[Array, " chunk"]
 _STRAGGLERS = 8  # A chunk is put aside once no more than one problem in this many is still running.
 _BLOCKS_FROM = 2**15
 _VECTOR = 4  # Doubles in a vector register.
-# With fewer problems side by side, vectorising along one problem's rows is faster. Before JAX 0.12 each
-# operation in a loop is launched separately, so it pays sooner to share the launches.
-_FEWEST_LANES = 40 if jax.__version_info__ >= (0, 12) else 8
 
 
 class Budget(NamedTuple):
-    """How many entries of g a device should work on at once, and in how many problems at most."""
+    """How many entries of g a device should work on at once, and in how many problems."""
 
     fast_entries: int
-    fast_problems: int
     careful_entries: int
+    most_problems: int
+    fewest_lanes: int
+    """With fewer problems side by side than this, vectorising along one problem's rows is faster."""
 
 
-CPU = Budget(fast_entries=2**15, fast_problems=120, careful_entries=2**11)
-ACCELERATOR = Budget(fast_entries=2**26, fast_problems=2**20, careful_entries=2**22)
+# Before JAX 0.12 each operation in a loop is launched separately, so it pays sooner to share the launches.
+CPU = Budget(2**15, 2**11, most_problems=120, fewest_lanes=40 if jax.__version_info__ >= (0, 12) else 8)
+ACCELERATOR = Budget(2**26, 2**22, most_problems=2**20, fewest_lanes=1)
 
 
 class Batch(NamedTuple):
@@ -114,48 +115,45 @@ def _chunk_size(batch: Batch, entries: int, problems: int) -> int:
     return max(1, min(batch.size, fitting - fitting % _VECTOR))
 
 
+def _laid_out(batch: Batch, indices: Indices | None, start: Progress) -> tuple[Rows | Blocks, Progress]:
+    """A chunk in the layout that suits its shape, with its progress in that layout's terms."""
+    (n, q), alone = batch.g.shape[-2:], len(start.status) == 1
+    if q <= MAX_UNROLLED:
+        long = alone and n >= _BLOCKS_FROM
+        rows = Blocks(lambda: batch.take(indices)) if long else Lanes.of(*batch.take(indices))
+        return rows, start._replace(multiplier=list(start.multiplier))
+    problems = batch.take(indices)
+    if alone:  # With a batch axis of length 1, XLA transposes g once for each use.
+        problems = jax.tree.map(lambda values: values[0], problems)
+        start = jax.tree.map(lambda values: values[..., 0], start)
+    return Matrix.of(*problems), start
+
+
 def solve_quickly(batch: Batch, divergence: Divergence, budget: Budget) -> Outcome:
     """Runs the fast iteration on every problem. The outcome has one batch axis."""
-    (n, q), dtype = batch.g.shape[-2:], batch.g.dtype
-    chunk = _chunk_size(batch, budget.fast_entries, budget.fast_problems)
-    if budget is CPU and q <= MAX_UNROLLED and chunk < _FEWEST_LANES:
+    q, dtype = batch.g.shape[-1], batch.g.dtype
+    chunk = _chunk_size(batch, budget.fast_entries, budget.most_problems)
+    if q <= MAX_UNROLLED and chunk < budget.fewest_lanes:
         chunk = 1
     stragglers = 0 if chunk == batch.size else chunk // _STRAGGLERS
 
     # A problem's results are one row of floats, because each gather and scatter has a fixed cost.
     def advance(indices: Indices | None, table: Float[Array, "chunk fields"]) -> tuple[Array, Array]:
-        status, steps, multiplier = (
-            table[:, 0].astype(jnp.int32),
-            table[:, 1].astype(jnp.int32),
-            table.T[2 : 2 + q],
-        )
-        rows: Blocks | Lanes | Matrix
-        if q <= MAX_UNROLLED:
-            long = chunk == 1 and n >= _BLOCKS_FROM
-            rows = Blocks(lambda: batch.take(indices)) if long else Lanes.of(*batch.take(indices))
-            start = Progress(list(multiplier), status, steps)
-        else:
-            problems, start = batch.take(indices), Progress(multiplier, status, steps)
-            if chunk == 1:  # With a batch axis of length 1, XLA transposes g once for each use.
-                problems, start = (
-                    jax.tree.map(lambda x: x[0], problems),
-                    jax.tree.map(lambda x: x[..., 0], start),
-                )
-            rows = Matrix.of(*problems)
+        status, steps = table.T[:2].astype(jnp.int32)
+        rows, start = _laid_out(batch, indices, Progress(table.T[2 : 2 + q], status, steps))
         end, totals = iterate(rows, divergence, start, lambda running: running.sum() > stragglers)
         fields = [end.status.astype(dtype)[None], end.steps.astype(dtype)[None], jnp.asarray(end.multiplier)]
         return jnp.concatenate([*fields, jnp.stack(totals)]).reshape(-1, chunk).T, end.status == RUNNING
 
     first_row = np.array([RUNNING] + [0] * (1 + q + divergence.num_totals), dtype)
     table = jnp.broadcast_to(first_row, (batch.size, len(first_row)))
+    everything = jnp.arange(batch.size, dtype=jnp.int32)
     if chunk == batch.size:
         table, _ = advance(None, table)
     elif chunk == 1:
-        table = lax.map(
-            lambda index: advance(index[None], table[:1])[0][0], jnp.arange(batch.size, dtype=jnp.int32)
-        )
+        table = lax.map(lambda index: advance(index[None], table[:1])[0][0], everything)
     else:
-        table = _drain(advance, table, jnp.arange(batch.size, dtype=jnp.int32), jnp.int32(batch.size), chunk)
+        table = _drain(advance, table, everything, jnp.int32(batch.size), chunk)
     kept = jnp.ones((batch.size, q), bool)
     return Outcome(table[:, 2 : 2 + q], table[:, 2 + q :], table[:, 0].astype(jnp.int32), kept)
 
@@ -169,7 +167,7 @@ def settle(outcome: Outcome, batch: Batch, divergence: Divergence, budget: Budge
         if batch.size == 1:
             return solve_each(*batch.take(None))
         queue = jnp.nonzero(undecided, size=batch.size)[0].astype(jnp.int32)
-        chunk = _chunk_size(batch, budget.careful_entries, max(1, budget.fast_problems // _STRAGGLERS))
+        chunk = _chunk_size(batch, budget.careful_entries, max(1, budget.most_problems // _STRAGGLERS))
         waiting = undecided.sum(dtype=jnp.int32)
         return _drain(
             lambda indices, _: (solve_each(*batch.take(indices)), None), outcome, queue, waiting, chunk

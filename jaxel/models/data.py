@@ -59,32 +59,38 @@ def count_rows(data: PyTree) -> int:
     return rows
 
 
-def check_used_columns(moments: Callable, init: PyTree, data: PyTree) -> None:
-    """Refuses non-finite values, except in columns that `moments` never reads."""
-    columns = named_columns(data)
-    if all(is_traced(values) or np.isfinite(np.asarray(values)).all() for values in columns.values()):
-        return
+def _columns_read(moments: Callable, init: PyTree, data: PyTree) -> set[str]:
     row = jax.tree.map(lambda values: jax.ShapeDtypeStruct(values.shape[1:], values.dtype), data)
     program = jax.make_jaxpr(lambda row, theta: moments(theta, row))(row, init).jaxpr
     read = {id(variable) for step in program.eqns for variable in step.invars} | set(map(id, program.outvars))
-    for (name, values), variable in zip(columns.items(), program.invars, strict=False):
-        if id(variable) in read:
-            check_finite(values, name)
+    return {
+        name
+        for name, variable in zip(named_columns(data), program.invars, strict=False)
+        if id(variable) in read
+    }
 
 
-def column_needing_float64(data: PyTree) -> str | None:
-    """The name of a column whose spread float32 would blur, or whose size it cannot hold."""
-    narrow = np.finfo(np.float32)
-    for name, values in named_columns(data).items():
-        if isinstance(values, np.ndarray) and values.dtype.kind != "b":
-            columns = np.ascontiguousarray(values.reshape(len(values), -1).T, float)
-            low, high = columns.min(1), columns.max(1)
-            size = np.maximum(-low, high)
-            blurred = (high > low) & (size * narrow.eps > _LARGEST_ROUNDING * (high - low) / 4)
-            out_of_range = (size > narrow.max) | ((size > 0) & (size < narrow.tiny / narrow.eps))
-            if (blurred | out_of_range).any():
-                return name
-    return None
+def _needs_float64(values: AnyArray) -> bool:
+    """Whether float32 would blur a column's spread, or cannot hold its size."""
+    if not isinstance(values, np.ndarray):
+        return False
+    narrow, columns = np.finfo(np.float32), np.ascontiguousarray(values.reshape(len(values), -1).T, float)
+    low, high = columns.min(1), columns.max(1)
+    size = np.maximum(-low, high)
+    blurred = (high > low) & (size * narrow.eps > _LARGEST_ROUNDING * (high - low) / 4)
+    return bool((blurred | (size > narrow.max) | ((size > 0) & (size < narrow.tiny / narrow.eps))).any())
+
+
+def check_columns(moments: Callable, init: PyTree, data: PyTree) -> str | None:
+    """Refuses non-finite values, and names a column that needs float64. Unread columns are exempt."""
+    columns = {name: values for name, values in named_columns(data).items() if not is_traced(values)}
+    suspects = [
+        name for name, x in columns.items() if not np.isfinite(np.asarray(x)).all() or _needs_float64(x)
+    ]
+    suspects = sorted(_columns_read(moments, init, data).intersection(suspects)) if suspects else []
+    for name in suspects:
+        check_finite(columns[name], name)
+    return suspects[0] if suspects else None
 
 
 def cluster_codes(labels: Any, rows: int) -> tuple[Int[np.ndarray, " n"], int]:

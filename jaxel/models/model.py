@@ -82,7 +82,7 @@ class Model:
             init = jax.tree.map(lambda leaf: np.array(leaf, np.float64), init)
         names = parameters.parameter_names(init, names)
         check_finite(parameters.flatten(init, init), "init")
-        tables.check_used_columns(moments, init, data)
+        column_needing_float64 = tables.check_columns(moments, init, data)
         codes, num_clusters = (None, None) if cluster is None else tables.cluster_codes(cluster, rows)
 
         self.moments = Function(moments)
@@ -96,7 +96,7 @@ class Model:
         self.bounds = parameters.flat_bounds(bounds, names)
         self.num_real_rows: int | None = None
         self.rows_dropped: Any = 0
-        self._description = _Description(names, num_clusters, tables.column_needing_float64(data))
+        self._description = _Description(names, num_clusters, column_needing_float64)
 
     _LEAVES = ("moments", "observations", "init", "bounds", "num_real_rows", "rows_dropped")
 

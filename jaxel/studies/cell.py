@@ -1,12 +1,13 @@
 """One cell of a study: its data and analyses, compiled to run a chunk of replications at a time."""
 
+import contextlib
 import copy
 import functools
 import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +20,23 @@ from jaxel.runtime.cores import ONE_CORE, default_platform, must_run_alone, num_
 from jaxel.runtime.precision import to_numpy
 from jaxel.runtime.status import NumericalError, Status
 from jaxel.studies.analyses import ANY_COLUMN, build_analysis, columns_named
-from jaxel.studies.analysis import Analysis, Column
+from jaxel.studies.analyses.base import Analysis, Column, Findings
 from jaxel.studies.config import CellSettings
 from jaxel.studies.settings import within
 from jaxel.studies.sources import build_source
 
-_CPU_ENTRIES = 2**17  # Of data in a chunk: enough to hide the cost of a call, few enough for the cache.
-_ACCELERATOR_ENTRIES = 2**26
+
+class _ChunkBudget(NamedTuple):
+    data_entries: int
+    working_bytes: int
+
+
+_CPU = _ChunkBudget(2**17, 2**28)  # Enough data to hide the cost of a call, and little enough for the cache.
+_ACCELERATOR = _ChunkBudget(2**26, 2**32)
 _UNTRACED_CHUNK = 16
-_CPU_MEMORY, _ACCELERATOR_MEMORY = 2**28, 2**32  # Bytes of working memory for a chunk.
 _DATA, _ANALYSIS = 0, 1
+_REHEARSALS = 20
+_FAILURES = (ValueError, ArithmeticError, NumericalError)
 
 
 def replication_key(seed: int, stream: int, index: Array) -> PRNGKeyArray:
@@ -76,41 +84,47 @@ class Cell:
         self._compiled: dict[bool, Callable] = {}
         self._compiling = threading.Lock()
         self.chunk = 1
-        self.runs_alone = bool(
-            self._untraced
-        )  # Ordinary Python gains nothing from threads, and may not be safe in them.
+        # Ordinary Python gains nothing from threads, and may not be safe in them.
+        self.runs_alone = bool(self._untraced) or not self.source.traced
 
     def _keys(self, stream: int, indices: np.ndarray) -> np.ndarray:
         return np.asarray(_raw_keys(self.seed, stream, indices))
 
-    @functools.cached_property
-    def _first_data(self) -> Any:
-        key = self._keys(_DATA, np.arange(1))[0]
+    def _draw(self, index: int) -> Any:
+        key = self._keys(_DATA, np.array([index]))[0]
         return to_numpy(self.source.draw(jax.random.wrap_key_data(key) if self.source.traced else key))
 
     @functools.cached_property
     def _data_shape(self) -> Any:
         if self.source.traced:
             return jax.eval_shape(self.source.draw, jax.random.key(0))
-        return jax.eval_shape(lambda data: data, as_rows(self._first_data))
+        return jax.eval_shape(lambda data: data, as_rows(self._draw(0)))
 
     def _rehearse(self, analysis: Analysis) -> list[Column]:
+        """The analysis's columns. Finding them runs all its checks."""
         columns: list[Column] = []
 
         def lay_out(key: Any, data: Any) -> None:
             columns.extend(analysis.record(analysis.rehearse(key, data)))
 
         try:
-            if analysis.traced:
-                jax.eval_shape(lay_out, jax.random.key(0), self._data_shape)
-            else:
-                lay_out(self._keys(_ANALYSIS, np.arange(1))[0], self._first_data)
+            if not analysis.traced:
+                return list(analysis.record(self._rehearse_untraced(analysis)))
+            jax.eval_shape(lay_out, jax.random.key(0), self._data_shape)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             cause = str(error).splitlines()[0]
             raise ValueError(
                 f"a function cannot be traced by JAX ({cause}). For NumPy code set traced = false"
             ) from error
         return columns
+
+    def _rehearse_untraced(self, analysis: Analysis) -> Findings:
+        """An error is the config's fault only if it is not peculiar to one data set."""
+        keys = self._keys(_ANALYSIS, np.arange(min(self.replications, _REHEARSALS)))
+        for index in range(1, len(keys)):
+            with contextlib.suppress(*_FAILURES):
+                return analysis.rehearse(keys[index], self._draw(index))
+        return analysis.rehearse(keys[0], self._draw(0))
 
     def _replicate(self, careful: bool, index: Array, data: Any) -> tuple[Float[Array, " columns"], Any]:
         if self.source.traced:
@@ -139,20 +153,16 @@ class Cell:
 
     def prepare(self) -> None:
         """Chooses the chunk size, and compiles."""
-        on_cpu = default_platform() == "cpu"
+        budget = _CPU if default_platform() == "cpu" else _ACCELERATOR
         self.chunk = math.ceil(self.replications / num_workers())
         if self._untraced or not self.source.traced:
             self.chunk = min(self.chunk, _UNTRACED_CHUNK if self._untraced else 16 * _UNTRACED_CHUNK)
         if not self._traced and not self.source.traced:
             return
         entries = sum(leaf.size for leaf in jax.tree.leaves(self._data_shape))
-        self.chunk = max(
-            1, min(self.chunk, (_CPU_ENTRIES if on_cpu else _ACCELERATOR_ENTRIES) // max(entries, 1))
-        )
+        self.chunk = max(1, min(self.chunk, budget.data_entries // max(entries, 1)))
         compiled = self._compile(careful=False)
-        excess = compiled.memory_analysis().temp_size_in_bytes / (
-            _CPU_MEMORY if on_cpu else _ACCELERATOR_MEMORY
-        )
+        excess = compiled.memory_analysis().temp_size_in_bytes / budget.working_bytes
         if excess > 1 and self.chunk > 1:
             self.chunk = max(1, int(self.chunk / excess))
             compiled = self._compile(careful=False)
@@ -178,7 +188,7 @@ class Cell:
     def _run_untraced(self, analysis: Analysis, key: np.ndarray, data: Any) -> dict[Column, Any]:
         try:
             found = analysis.find(key, data, careful=True)
-        except (ValueError, ArithmeticError, NumericalError):
+        except _FAILURES:
             if self.source.is_fixed:
                 raise
             return {analysis.status_column: Status.RAISED}
@@ -188,9 +198,10 @@ class Cell:
         """The replications from `first` on. Where an analysis failed, all but its status is NaN."""
         indices = np.arange(first, min(first + self.chunk, self.replications))
         drawn = None if self.source.traced else [self.source.draw(key) for key in self._keys(_DATA, indices)]
-        table = np.full((len(self.columns), len(indices)), np.nan) if not self._compiled else None
-        if table is None:
+        if self._compiled:
             table, data = self._run_traced(first, drawn)
+        else:
+            table = np.full((len(self.columns), len(indices)), np.nan)
         if not self._untraced:
             return table[:, : len(indices)]
 

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxel.plots import posteriors, studies
-from jaxel.studies.analyses import PosteriorAnalysis
+from jaxel.studies.analyses.model import PosteriorAnalysis
 from jaxel.studies.cell import Cell
 from jaxel.studies.store import write_atomically
 from jaxel.studies.summary import caption, readable

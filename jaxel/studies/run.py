@@ -12,7 +12,7 @@ import pandas as pd
 from jaxel.runtime.cores import in_threads
 from jaxel.runtime.precision import float64_scope
 from jaxel.studies import store
-from jaxel.studies.analyses import PosteriorAnalysis
+from jaxel.studies.analyses.model import PosteriorAnalysis
 from jaxel.studies.cell import Cell
 from jaxel.studies.config import Config, find_configs, read_config
 from jaxel.studies.measures import Moments

@@ -20,7 +20,7 @@ from jaxtyping import Float
 
 import jaxel
 from jaxel.runtime.cores import default_platform
-from jaxel.studies.analysis import Column
+from jaxel.studies.analyses.base import Column
 from jaxel.studies.cell import Cell
 from jaxel.studies.config import Config
 from jaxel.studies.measures import Moments

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from jaxel.studies.analysis import Column
+from jaxel.studies.analyses.base import Column
 from jaxel.studies.measures import MEASURES
 from jaxel.studies.store import StoredCell, write_atomically
 

@@ -14,8 +14,6 @@ from jaxtyping import Array, Bool, Float
 from jaxel.runtime.precision import as_numbers, is_traced
 from jaxel.runtime.reductions import GROUP, reduce_together
 
-__all__ = ["Cauchy", "Exponential", "Family", "Normal"]
-
 Sample = Float[Array, " n"]
 Real = Bool[Array, " n"]
 Candidates = Float[Array, " m"]

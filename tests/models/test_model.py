@@ -28,12 +28,13 @@ def test_log_ratio_is_float64_numpy_despite_padding(method):
 
 
 def test_a_pytree_parameter_and_a_frame_with_unused_columns():
-    frame = pd.DataFrame({"x": X, "label": "a", "gaps": np.nan})
+    frame = pd.DataFrame({"x": X, "label": "a", "gaps": np.nan, "time": 1e9 + np.arange(37)})
     model = jaxel.Model(mean_and_variance, frame, {"spread": [1.0], "mean": 0})
     expected = root_log_ratio(np.c_[X - 1.1, (X - 1.1) ** 2 - 1.3])
     assert model.names == ("mean", "spread[0]")
     np.testing.assert_allclose(model.log_ratio({"mean": 1.1, "spread": [1.3]}), expected, rtol=1e-9)
     np.testing.assert_allclose(model.log_ratio([1.1, 1.3]), expected, rtol=1e-9)
+    np.testing.assert_allclose(jax.jit(model.log_ratio)(np.array([1.1, 1.3])), expected, rtol=1e-4)
 
 
 def test_names():

@@ -145,7 +145,7 @@ OWN_CODE = """
         return {"estimate": jnp.where(x[0] > 1, jnp.nan, x[0]), "p_value": jax.random.uniform(key)}
 
     def fragile_numpy(key, x):
-        if x[0] > 2:
+        if x[0] > -1:
             raise ValueError("too large")
         return {"estimate": x[0]}
 
@@ -189,7 +189,7 @@ def test_traced_and_numpy_analyses_see_the_same_data(data, run, folder):
 def test_draws_depend_on_the_index_alone(run, folder, monkeypatch):
     run(own(FIRST, replications=100), own_py=OWN_CODE)
     few = shards(folder)
-    monkeypatch.setattr(cell, "_CPU_ENTRIES", 6 * 7)
+    monkeypatch.setattr(cell, "_CPU", cell._CPU._replace(data_entries=6 * 7))
     run(own(FIRST, replications=250))
     pd.testing.assert_frame_equal(shards(folder)[:100], few)
 
@@ -203,7 +203,7 @@ def test_means_use_every_replication_though_only_the_first_rows_are_kept(run, fo
     config = own('function = "own:first"\nmeasures = ["mean", "sd"]', replications=1000)
     run(config, own_py=OWN_CODE)
     values = shards(folder)["0/theta/estimate"]
-    monkeypatch.setattr(cell, "_CPU_ENTRIES", 6 * 64)
+    monkeypatch.setattr(cell, "_CPU", cell._CPU._replace(data_entries=6 * 64))
     monkeypatch.setattr(store, "ROWS_KEPT", 300)
     monkeypatch.setattr(store, "_ROWS_IN_A_SHARD", 100)
     summary = run(config)
@@ -220,8 +220,8 @@ def test_failures_are_counted_and_shown(run, folder):
     summary = run(own(FIRST, fragile, raises, replications=2000), own_py=OWN_CODE)
     rows = shards(folder)
     x = rows["0/theta/estimate"]
-    assert summary["failures"].tolist() == [0, (x > 1).sum(), (x > 1).sum(), (x > 2).sum()]
-    np.testing.assert_allclose(summary["value"][[1, 3]], [x[x <= 1].mean(), x[x <= 2].mean()])
+    assert summary["failures"].tolist() == [0, (x > 1).sum(), (x > 1).sum(), (x > -1).sum()]
+    np.testing.assert_allclose(summary["value"][[1, 3]], [x[x <= 1].mean(), x[x <= -1].mean()])
     assert_within_error(summary[summary["measure"] == "size"], 0.05)
     assert set(rows["2/status"]) == {Status.CONVERGED, Status.RAISED}
     assert "<th>failures</th>" in (folder / "report.html").read_text()

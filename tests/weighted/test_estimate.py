@@ -6,7 +6,7 @@ from scipy import special, stats
 
 import jaxel
 from jaxel import Status
-from jaxel.weighted.families import Cauchy, Exponential, Normal
+from jaxel.families import Cauchy, Exponential, Normal
 from tests.oracles import HARD
 
 

@@ -1,9 +1,9 @@
-"""The kinds of `[[analysis]]`."""
+"""Analyses of `model = ...` or `formula = ...`."""
 
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,27 +19,20 @@ from jaxel import models
 from jaxel.bayes.posterior import Posterior
 from jaxel.bayes.prior import as_prior
 from jaxel.dual.divergences import METHODS, Divergence, as_divergence
-from jaxel.models.data import as_rows
 from jaxel.models.estimate import first_estimate
 from jaxel.models.model import Model
-from jaxel.models.parameters import entry_names, flatten
-from jaxel.runtime import precision
+from jaxel.models.parameters import flatten
 from jaxel.runtime.status import Status
-from jaxel.studies.analysis import Analysis, CommonSettings, Findings, worst
+from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, worst
 from jaxel.studies.settings import (
     Table,
-    call_with,
     choice,
     import_object,
     one_of,
     parse,
-    refuse_unknown,
     within,
 )
-from jaxel.studies.sources import Source, build_distribution
-from jaxel.weighted import families
-from jaxel.weighted.estimate import weighted_estimate
-from jaxel.weighted.likelihood import checked
+from jaxel.studies.sources import build_distribution
 
 
 class _ModelSettings(CommonSettings, kw_only=True):
@@ -61,16 +54,6 @@ class _PosteriorSettings(_ModelSettings, kw_only=True):
 
 class _PriorSettings(msgspec.Struct):
     distribution: str
-
-
-class _FamilySettings(CommonSettings, kw_only=True):
-    family: str
-    method: str = "weighted"
-
-
-class _FunctionSettings(CommonSettings, kw_only=True):
-    function: str
-    traced: bool = True
 
 
 class _OfModel(Analysis):
@@ -228,83 +211,3 @@ class StudentAnalysis(Analysis):
         return Findings(
             model.names, {"estimate": x.mean(0), "lower": x.mean(0) - half, "upper": x.mean(0) + half}
         )
-
-
-class FamilyAnalysis(Analysis):
-    """The likelihood-weighted estimator, or a classical estimator of the same parameter."""
-
-    def configure(self, table: Table, folder: Path) -> CommonSettings:
-        names = [name for name in families.__all__ if name != "Family"]
-        constructor = getattr(families, choice(table["family"], names, "family"))
-        settings, known = parse(table, _FamilySettings, constructor)
-        self.family = call_with(constructor, known) if known else constructor()
-        self.kind = self.family.parameter
-        methods = ["weighted", "mle"] + (["mean", "median"] if self.kind == "location" else [])
-        self.method = choice(settings.method, methods, "method")
-        return settings
-
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
-        x, _ = checked(self.selected(data), self.family, "single")
-        if self.method != "weighted":
-            estimate = {"mle": self.family.mle, "mean": jnp.mean, "median": jnp.median}[self.method](x)
-            status = jnp.where(self.family.in_support(x).all(), Status.CONVERGED, Status.OUTSIDE_SUPPORT)
-            return Findings([self.kind], {"estimate": estimate}, status)
-        result = weighted_estimate(x, self.family)
-        lower, upper = result.interval(self.level)
-        quantities = {"estimate": result.estimate, "posterior_sd": result.sd, "ess": result.ess}
-        return Findings([self.kind], quantities | {"lower": lower, "upper": upper}, result.status)
-
-
-class FunctionAnalysis(Analysis):
-    """A user's `analyse(key, data, **settings)`."""
-
-    def configure(self, table: Table, folder: Path) -> CommonSettings:
-        function = import_object(str(table["function"]), folder)
-        arguments = inspect.signature(function).parameters
-        # The function gets `level` and `null` if it asks for them, though they are also our own keys.
-        shared = {key: table[key] for key in ("level", "null") if key in arguments and key in table}
-        settings, extras = parse(table, _FunctionSettings, functools.partial(function, **shared), skip=2)
-        self.function, self.traced = functools.partial(function, **shared, **extras), settings.traced
-        self.takes_jax_key = settings.traced
-        return settings
-
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
-        data = self.selected(data)
-        if self.takes_jax_key and self.source.is_fixed:
-            data = jax.tree.map(jnp.asarray, as_rows(data))
-        result = self.function(precision.as_key(key) if self.takes_jax_key else key, data)
-        known = ["estimate", "lower", "upper", "p_value"]
-        if not isinstance(result, Mapping) or not result:
-            raise ValueError(f"the function must return a dict with some of {', '.join(known)}")
-        with within("the function's result"):
-            refuse_unknown(result, known)
-        quantities = {name: precision.as_numbers(value, name).reshape(-1) for name, value in result.items()}
-        size = max(len(values) for values in quantities.values())
-        if any(
-            len(values) != size and (name, len(values)) != ("p_value", 1)
-            for name, values in quantities.items()
-        ):
-            raise ValueError("the function's results must all have the same length")
-        return Findings(entry_names("theta", (size,) if size > 1 else ()), quantities)
-
-
-def build_analysis(table: Table, folder: Path, source: Source) -> Analysis:
-    kind = one_of(table, ["model", "formula", "family", "function"], CommonSettings.__struct_fields__)
-    if kind in ("family", "function"):
-        return (FamilyAnalysis if kind == "family" else FunctionAnalysis)(table, folder, source)
-    if str(table.get("method")).strip().lower() == "t":
-        return StudentAnalysis(table, folder, source)
-    is_bayesian = {"sampler", "prior"} & set(table)
-    return (PosteriorAnalysis if is_bayesian else RatioAnalysis)(table, folder, source)
-
-
-ANY_COLUMN = "*"
-
-
-def columns_named(table: Table) -> set[str]:
-    """The columns of a file that an analysis reads. `ANY_COLUMN` is among them if it may read others."""
-    if isinstance(formula := table.get("formula"), str):
-        from jaxel.models.formula import formula_variables  # Loads formulaic.
-
-        return set(formula_variables(formula, (ANY_COLUMN,)))
-    return {table["column"] if isinstance(table.get("column"), str) else ANY_COLUMN}
