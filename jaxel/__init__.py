@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from jaxel.models.model import Model
     from jaxel.runtime.status import NumericalError, Status
     from jaxel.studies.run import run
-    from jaxel.weighted.estimate import WeightedEstimate, weighted_estimate
+    from jaxel.weighted.candidates import product_grid
+    from jaxel.weighted.estimate import TiesWarning, weighted_estimate
     from jaxel.weighted.likelihood import log_likelihood_matrix
+    from jaxel.weighted.result import CollapseWarning, WeightedEstimate
 
 __version__ = "0.1.0"
 
@@ -22,6 +24,7 @@ __all__ = [
     "EL",
     "ET",
     "ETEL",
+    "CollapseWarning",
     "Divergence",
     "MixingWarning",
     "Model",
@@ -29,12 +32,14 @@ __all__ = [
     "Posterior",
     "Solution",
     "Status",
+    "TiesWarning",
     "WeightedEstimate",
     "datasets",
     "families",
     "log_likelihood_matrix",
     "log_posterior",
     "models",
+    "product_grid",
     "run",
     "sample",
     "solve",
@@ -52,7 +57,9 @@ _HOMES = {
     "models.model": ["Model"],
     "runtime.status": ["NumericalError", "Status"],
     "studies.run": ["run"],
-    "weighted.estimate": ["WeightedEstimate", "weighted_estimate"],
+    "weighted.estimate": ["TiesWarning", "weighted_estimate"],
+    "weighted.candidates": ["product_grid"],
+    "weighted.result": ["CollapseWarning", "WeightedEstimate"],
     "weighted.likelihood": ["log_likelihood_matrix"],
 }
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy import special
 from statsmodels.emplike.descriptive import DescStat
 from timing import Timing
 
@@ -59,6 +60,13 @@ def numpy_cauchy_estimate(x: np.ndarray) -> float:
         terms += 1
         log_likelihoods[start : start + block] = -np.log(terms, out=terms).sum(1)
     return np.average(x, weights=np.exp(log_likelihoods - log_likelihoods.max()))
+
+
+def scipy_generalized_laplace_estimate(x: np.ndarray, shape: float) -> float:
+    """With no skew and a variance of 1 for the normal part."""
+    order, z = shape - 0.5, np.maximum(2**0.5 * abs(x - x[:, None]), 1e-30)
+    log_likelihoods = (order * np.log(z) + np.log(special.kve(order, z)) - z).sum(1)
+    return special.softmax(log_likelihoods) @ x
 
 
 def in_r(job: str, values: np.ndarray) -> list[Timing]:

@@ -144,6 +144,15 @@ def cauchy(rng: np.random.Generator, n: int) -> Iterator[Row]:
     )
 
 
+def generalized_laplace(rng: np.random.Generator) -> Iterator[Row]:
+    """Seconds per pair, at an order for which the Bessel function has no closed form."""
+    family = jaxel.families.GeneralizedLaplace(shape=1.7)
+    x = family.sample(int(rng.integers(1000)), 1000, location=3)
+    ours = measure("eager", lambda: jaxel.weighted_estimate(x, family).estimate, x.size**2)
+    theirs = measure("SciPy", lambda: peers.scipy_generalized_laplace_estimate(x, 1.7), x.size**2)
+    yield checked("generalized Laplace estimate, n = 1000", ours, [theirs], rtol=1e-9)
+
+
 _SHAPES = [(100, 2), (1000, 5), (10_000, 10), (10**6, 3)]
 if default_platform() != "cpu":
     _SHAPES += [(128, 2), (1024, 5), (8192, 10)]
@@ -159,4 +168,5 @@ WORKLOADS: dict[str, Callable[[np.random.Generator], Iterator[Row]]] = {
     "coverage": coverage,
     "posterior": posterior,
     **{f"cauchy-{n}": functools.partial(cauchy, n=n) for n in (1000, 20_000)},
+    "generalized-laplace": generalized_laplace,
 }

@@ -6,8 +6,8 @@ from jaxtyping import Array, Float
 
 from jaxel.models.data import is_frame
 from jaxel.models.model import Model
-from jaxel.models.parameters import entry_names
 from jaxel.runtime.checks import check_finite
+from jaxel.runtime.names import entry_names
 from jaxel.runtime.precision import as_numbers
 
 

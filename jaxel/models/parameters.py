@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxel.runtime.checks import suggestion
+from jaxel.runtime.names import entry_names
 from jaxel.runtime.precision import AnyArray, as_numbers
 
 Bound = tuple[float | None, float | None]
@@ -47,10 +48,6 @@ def unflatten(flat: Float[Array, " p"], like: PyTree) -> PyTree:
     leaves = jax.tree.leaves(like)
     parts = jnp.split(flat, np.cumsum([leaf.size for leaf in leaves])[:-1])
     return jax.tree.unflatten(jax.tree.structure(like), map(jnp.reshape, parts, map(jnp.shape, leaves)))
-
-
-def entry_names(stem: str, shape: tuple[int, ...]) -> list[str]:
-    return [stem + (f"[{', '.join(map(str, index))}]" if index else "") for index in np.ndindex(shape)]
 
 
 def parameter_names(init: PyTree, names: Sequence[str] | str | None) -> tuple[str, ...]:

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float
 
 from jaxel.models.data import is_frame
 from jaxel.models.model import Model
-from jaxel.models.parameters import Bounds, entry_names
+from jaxel.models.parameters import Bounds
 from jaxel.runtime.checks import check_finite
+from jaxel.runtime.names import entry_names
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced
 
 _COLLINEAR = 1e-11

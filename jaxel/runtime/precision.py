@@ -68,11 +68,11 @@ def _is_float_array(leaf: Any) -> bool:
 
 
 def jax_dtype(*trees: PyTree) -> np.dtype | None:
-    """The float dtype that the JAX arrays among the leaves call for, or None if there are none."""
-    arrays = [leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array)]
-    if not arrays:
-        return None
-    floats = [array.dtype for array in arrays if _is_float_array(array)] or [jnp.result_type(float)]
+    """The float dtype that the leaves' JAX arrays call for, or None if none does. Keys have no say."""
+    leaves = jax.tree.leaves(trees)
+    floats = [leaf.dtype for leaf in leaves if isinstance(leaf, jax.Array) and _is_float_array(leaf)]
+    if not floats:
+        return np.dtype(jnp.result_type(float)) if is_traced(leaves) else None
     return np.dtype(np.float64 if np.float64 in floats else np.float32)
 
 

@@ -18,7 +18,15 @@ from jaxel.studies.designs import DESIGNS
 from jaxel.studies.settings import Table, Values, call_with, choice, import_object, one_of, parse, within
 from jaxel.studies.tables import read_table
 
-_CENTRED_ON_LOC = ("Cauchy", "Laplace", "Logistic", "Normal", "StudentT")
+_CENTRED_ON_LOC = (
+    "Cauchy",
+    "Laplace",
+    "Logistic",
+    "MultivariateNormal",
+    "MultivariateStudentT",
+    "Normal",
+    "StudentT",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +35,11 @@ class Source:
     """A replication's data, from its key."""
 
     truth: Callable[[str], Values | None]
-    """The true "mean", "location" or "rate", or any other kind of parameter, if it is known."""
+    """The true "mean", "location", "scale", "rate" or "shape", if it is known."""
 
     traced: bool = True
     is_fixed: bool = False
+    given_truth: Values | None = None
 
 
 class _Common(msgspec.Struct, kw_only=True):
@@ -92,7 +101,9 @@ def _true_value(distribution: Any, kind: str) -> Values | None:
     name = type(distribution).__name__
     if kind == "location" and name in _CENTRED_ON_LOC:
         value = distribution.loc
-    elif kind == "rate" and name == "Exponential":
+    elif kind == "scale" and name in _CENTRED_ON_LOC and hasattr(distribution, "scale"):
+        value = distribution.scale
+    elif kind == "rate" and name in ("Exponential", "Gamma"):
         value = distribution.rate
     elif kind == "mean":
         try:
@@ -114,11 +125,10 @@ def build_source(table: Table, folder: Path, columns: Collection[str], only_thos
             lambda key: distribution.sample(key, (fields.n,)), functools.partial(_true_value, distribution)
         )
     elif kind == "design":
-        design = DESIGNS[choice(table[kind], DESIGNS, kind)]
-        fields, settings = parse(table, _FromDesign, design.simulate, skip=2)
-        source = Source(
-            lambda key: call_with(design.simulate, settings, key, fields.n), lambda kind: design.truth
-        )
+        build = DESIGNS[choice(table[kind], DESIGNS, kind)]
+        fields, settings = parse(table, _FromDesign, build)
+        design = call_with(build, settings)
+        source = Source(lambda key: design.simulate(key, fields.n), design.truths.get)
     elif kind == "function":
         simulate = import_object(str(table[kind]), folder)
         fields, settings = parse(table, _FromFunction, simulate, skip=2)
@@ -131,4 +141,4 @@ def build_source(table: Table, folder: Path, columns: Collection[str], only_thos
         else:
             frame = getattr(datasets, choice(fields.dataset, datasets.__all__, kind))()
         source = Source(lambda key: frame, lambda kind: None, traced=False, is_fixed=True)
-    return source if fields.truth is None else dataclasses.replace(source, truth=lambda kind: fields.truth)
+    return dataclasses.replace(source, given_truth=fields.truth)

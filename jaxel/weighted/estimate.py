@@ -1,99 +1,157 @@
-"""`jaxel.weighted_estimate` and its result."""
+"""`jaxel.weighted_estimate`."""
 
+import functools
+import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxel.runtime import precision
-from jaxel.runtime.checks import check_level
+from jaxel.runtime.checks import suggestion
+from jaxel.runtime.functions import Function
+from jaxel.runtime.names import entry_names
 from jaxel.runtime.padding import pad_rows, padded_size
 from jaxel.runtime.status import Status
-from jaxel.weighted.families import Family
-from jaxel.weighted.likelihood import checked
+from jaxel.weighted.candidates import RULES, Rule, propose
+from jaxel.weighted.family import Family, Shape, usable_candidates
+from jaxel.weighted.likelihood import NO_SINGLE_ESTIMATES, checked_candidates, checked_sample
+from jaxel.weighted.result import CollapseWarning, WeightedEstimate
+
+_SMALLEST_ESS = 5
+_SMALLEST_ESS_OF_A_SCALAR = 1.05  # Below this, one candidate is the whole 95% interval.
+_MOST_CANDIDATES = 10**8
 
 
-class WeightedEstimate(eqx.Module):
-    """Candidates with weights proportional to their likelihoods. Together they are a discrete posterior.
-
-    Attributes:
-        estimate: The weighted mean of the candidates.
-        sd: Their weighted standard deviation.
-        ess: 1 / Σ weights², the number of candidates that count. Below about 5, `sd` and `interval`
-            understate the uncertainty.
-        status: A `jaxel.Status`, as an integer. Unless it is `CONVERGED`, the numbers are NaN.
-    """
-
-    estimate: Float[Array, "*batch"]
-    sd: Float[Array, "*batch"]
-    ess: Float[Array, "*batch"]
-    candidates: Float[Array, "*batch m"]
-    weights: Float[Array, "*batch m"]
-    status: Int[Array, "*batch"]
-
-    def interval(self, level: float = 0.95) -> Float[Array, "*batch 2"]:
-        """The central interval of the weighted candidates. Both ends are candidates."""
-        check_level(level)
-        return precision.call(_central_interval, self.candidates, self.weights, (1 - level) / 2)
+class TiesWarning(UserWarning):
+    """Tied observations were scored at their nearest neighbour, because the density at a tie is infinite."""
 
 
-def _central_interval(candidates: Array, weights: Array, tail: float) -> Array:
-    numpy = np if isinstance(weights, np.ndarray) else jnp  # NumPy spares an eager call a compilation.
-    order = numpy.argsort(candidates, axis=-1)
-    below = numpy.cumsum(numpy.take_along_axis(weights, order, -1), -1)
-    ranks = numpy.stack([(below < share * below[..., -1:]).sum(-1) for share in (tail, 1 - tail)], -1)
-    ends = numpy.take_along_axis(candidates, numpy.take_along_axis(order, ranks, -1), -1)
-    return numpy.where(numpy.isnan(below[..., -1:]), numpy.nan, ends)
+def parameter_names(family: Family, row_shape: Shape) -> tuple[str, ...]:
+    return tuple(name for part in family.unknowns(row_shape).items() for name in entry_names(*part))
 
 
-@jax.jit
-def _weigh(x: Array, family: Family, given: Array | None, num_rows: int | Array) -> WeightedEstimate:
-    """Rows after `num_rows` are padding."""
+def _mean_and_sd(candidates: Array, weights: Array) -> tuple[Array, Array]:
+    """Measured from the best candidate and in units of the spread, nothing cancels or overflows."""
+    best = lax.stop_gradient(candidates[weights.argmax()])
+    weights = weights.reshape(-1, *[1] * (candidates.ndim - 1))
+    offsets = jnp.where(weights > 0, candidates - best, 0)
+    unit = lax.stop_gradient((abs(offsets) * jnp.sqrt(weights)).max(0))
+    unit = jnp.where(unit > 0, unit, 1)
+    shift = (weights * offsets).sum(0)
+    spread = jnp.where(weights > 0, offsets - shift, 0) / unit
+    variance = (weights * spread * spread).sum(0)
+    return best + shift, jnp.where(variance == 0, 0, unit * jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _weigh(
+    x: Array, family: Family, source: Rule | Array, key: Any, num_rows: Any, shape: Shape
+) -> WeightedEstimate:
+    """Rows after `num_rows` are padding. Only single observations and arrays of candidates allow any."""
     real = jnp.arange(len(x)) < num_rows
-    candidates = family.single_estimates(x) if given is None else given
-    usable = jnp.isfinite(candidates) & (real if given is None else True)
-    finite = jnp.where(usable, candidates, candidates[usable.argmax()])
-    log_likelihoods = jnp.where(usable, family.log_likelihoods(x, real, finite), -jnp.inf)
+    if isinstance(source, Rule) and source.name == "single":
+        if (scored := family.single_log_likelihoods(x, real)) is None:
+            raise ValueError(NO_SINGLE_ESTIMATES)
+        candidates, usable, log_weights = scored
+    else:
+        is_rule = isinstance(source, Rule)
+        candidates, log_prior = (
+            propose(x, family, source, precision.as_key(key), shape) if is_rule else (source, 0)
+        )  # type: ignore[arg-type,assignment]
+        usable, harmless = usable_candidates(candidates)
+        log_weights = family.log_likelihoods(x, real, harmless) + log_prior
+    log_weights = jnp.where(usable, log_weights, -jnp.inf)
 
     faults = {
-        Status.NON_FINITE: ~jnp.isfinite(x).all() | jnp.isnan(candidates).any(),
+        Status.NON_FINITE: ~jnp.isfinite(x).all(),
         Status.OUTSIDE_SUPPORT: ~family.in_support(x).all(),
-        Status.ZERO_LIKELIHOOD: (log_likelihoods == -jnp.inf).all(),
+        Status.ZERO_LIKELIHOOD: (log_weights == -jnp.inf).all(),
     }
-    otherwise = jnp.where(jnp.isfinite(log_likelihoods.max()), Status.CONVERGED, Status.NON_FINITE)
+    otherwise = jnp.where(jnp.isfinite(log_weights.max()), Status.CONVERGED, Status.NON_FINITE)
     status = jnp.select(list(faults.values()), list(map(int, faults)), otherwise).astype(jnp.int32)
-    weights = jnp.where(status == Status.CONVERGED, jax.nn.softmax(log_likelihoods), jnp.nan)
-
-    # Measured from the best candidate and in units of the spread, nothing cancels or overflows.
-    best = jax.lax.stop_gradient(finite[log_likelihoods.argmax()])
-    offsets = jnp.where(weights > 0, finite - best, 0)
-    unit = jax.lax.stop_gradient((abs(offsets) * jnp.sqrt(weights)).max())
-    unit = jnp.where(unit > 0, unit, 1)
-    shift = (weights * offsets).sum()
-    spread = (offsets - shift) / unit
-    variance = (weights * spread * spread).sum()
-    sd = jnp.where(variance == 0, 0, unit * jnp.sqrt(jnp.where(variance == 0, 1, variance)))
-    return WeightedEstimate(best + shift, sd, 1 / (weights**2).sum(), candidates, weights, status)
+    weights = jnp.where(status == Status.CONVERGED, jax.nn.softmax(log_weights), jnp.nan)
+    estimate, sd = _mean_and_sd(usable_candidates(candidates)[1], weights)
+    ess = 1 / (weights**2).sum()
+    collapsed = ess < (_SMALLEST_ESS if math.prod(shape) > 1 else _SMALLEST_ESS_OF_A_SCALAR)
+    names = parameter_names(family, x.shape[1:])
+    return WeightedEstimate(
+        estimate, jnp.where(collapsed, jnp.nan, sd), ess, collapsed, candidates, weights, status, names
+    )
 
 
-def _weigh_now(x: Array, family: Family, given: Array | None) -> WeightedEstimate:
-    rows = len(x)
-    result = jax.device_get(_weigh(pad_rows(np.asarray(x), padded_size(rows)), family, given, rows))
+def _warn(result: WeightedEstimate, has_infinite_ties: bool) -> None:
+    if result.collapsed:
+        message = (
+            f"the weight has collapsed onto about {result.ess:.1f} candidates, so there is an estimate but "
+            "no sd or interval. For a bounded density, candidates='leave_one_out' gives them"
+        )
+        warnings.warn(message, CollapseWarning, stacklevel=5)
+    if has_infinite_ties:
+        message = "x has ties, where the density is infinite; copies are scored at their nearest neighbour"
+        warnings.warn(message, TiesWarning, stacklevel=5)
+
+
+def _weigh_now(x: Array, family: Family, source: Rule | Array, key: Any, shape: Shape) -> WeightedEstimate:
+    rows, is_single = len(x), isinstance(source, Rule) and source.name == "single"
+    padded = pad_rows(np.asarray(x), padded_size(rows)) if is_single or not isinstance(source, Rule) else x
+    result = jax.tree.map(np.array, _weigh(padded, family, source, key, rows, shape))
     verdict = Status(int(result.status))
     if verdict == Status.OUTSIDE_SUPPORT:
-        row = int(np.argmin(family.in_support(x)))
+        row = int(np.argmin(family.in_support(jnp.asarray(x))))
         raise ValueError(f"x = {x[row]} at row {row} is outside the support of {type(family).__name__}")
     if verdict != Status.CONVERGED:
         raise ValueError(verdict.message)
-    kept = rows if given is None else len(given)
-    return jax.tree.map(lambda field: np.array(field[:kept] if field.ndim else field)[()], result)
+    _warn(result, family.is_unbounded(x.shape[1:]) and len(np.unique(np.asarray(x), axis=0)) < rows)
+    kept = len(result.weights) * rows // len(padded) if is_single else len(result.weights)
+    fields = [result.estimate[()], result.sd[()], result.ess[()], result.collapsed[()]]
+    return WeightedEstimate(
+        *fields, result.candidates[:kept], result.weights[:kept], result.status[()], result.names
+    )  # type: ignore[call-arg]
+
+
+def _rule(
+    name: str,
+    x: Any,
+    family: Family,
+    shape: Shape,
+    fit: Callable | None,
+    count: int,
+    size: int | None,
+    corrected: bool,
+) -> Rule:
+    if name not in RULES:
+        raise ValueError(f"unknown candidates {name!r}: {suggestion(name, RULES)}, or give an array")
+    if name == "auto" and (math.prod(shape) == 1 or family.is_unbounded(x.shape[1:])):
+        name = "single"
+    if name == "single" and (fit is not None or size is not None):
+        raise ValueError("fit and subset_size need candidates='subsets', 'leave_one_out' or 'bootstrap'")
+    if name in ("leave_one_out", "bootstrap") and len(x) < 2:
+        raise ValueError(f"too few observations: candidates={name!r} needs at least 2")
+    if not (isinstance(count, int | np.integer) and 2 <= count <= _MOST_CANDIDATES):
+        raise ValueError(
+            f"num_candidates must be a whole number from 2 to {_MOST_CANDIDATES:,}, not {count!r}"
+        )
+    if size is not None and not (isinstance(size, int | np.integer) and 1 <= size <= len(x)):
+        raise ValueError(f"subset_size must be a whole number from 1 to the {len(x)} rows, not {size!r}")
+    return Rule(name, count, size, corrected, None if fit is None else Function(fit))
 
 
 def weighted_estimate(
-    x: Any, family: Family, candidates: Any = "auto", key: int | PRNGKeyArray = 0
+    x: Any,
+    family: Family,
+    candidates: Any = "auto",
+    key: int | PRNGKeyArray = 0,
+    *,
+    fit: Callable | None = None,
+    num_candidates: int = 2000,
+    subset_size: int | None = None,
+    corrected: bool = True,
 ) -> WeightedEstimate:
     """Averages candidate estimates, each weighted by the likelihood that it gives the whole sample.
 
@@ -101,17 +159,29 @@ def weighted_estimate(
     memory proportional to the rows plus the candidates, and is differentiable in `x` and the family.
 
     Args:
-        x: The sample, of shape `(n,)`.
+        x: The sample, of shape `(n,)` or `(n, d)`.
         family: Such as `jaxel.families.Cauchy(scale=1.0)`.
-        candidates: An array, or `"single"` (which `"auto"` picks) for each observation's own maximum
-            likelihood estimate.
-        key: For random candidates. None of the choices above is random.
+        candidates: `"single"` for each observation's own maximum likelihood estimate, as published;
+            `"subsets"`, `"leave_one_out"` or `"bootstrap"` for fits to those rows; or an array with a
+            candidate to a row. `"auto"` is `"single"` for one parameter or an unbounded density, and
+            otherwise draws candidates around the likelihood's modes.
+        key: An integer seed or a JAX key, for random candidates.
+        fit: `fit(rows)` makes a candidate, using `jax.numpy`. The default is the family's own.
+        num_candidates: How many random candidates to make.
+        subset_size: By default 2, or the fewest rows that determine θ.
+        corrected: Leave-one-out and bootstrap fits have already seen the data, so weighting them plainly
+            gives intervals that are far too short. False does that all the same.
 
     Raises:
         ValueError: If `x` is not finite or is outside the family's support, or no candidate has a
             positive likelihood. Under a JAX transformation these are statuses instead.
     """
-    x, given = checked(x, family, candidates)
-    if precision.is_traced(x, family, given):
-        return precision.call(_weigh, x, family, given, len(x))
-    return precision.call(_weigh_now, x, family, given)
+    x, shape = checked_sample(x, family)
+    source: Any
+    if isinstance(candidates, str):
+        source = _rule(candidates, x, family, shape, fit, num_candidates, subset_size, corrected)
+    else:
+        source = checked_candidates(candidates, shape)
+    if precision.is_traced(x, family, source, key):
+        return precision.call(functools.partial(_weigh, shape=shape), x, family, source, key, len(x))
+    return precision.call(functools.partial(_weigh_now, shape=shape), x, family, source, key)

@@ -1,5 +1,6 @@
 """The estimator's inputs, and the n×M matrix of log densities that it never stores."""
 
+import math
 from typing import Any
 
 import jax
@@ -7,48 +8,65 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxel.runtime import precision
-from jaxel.runtime.checks import check_finite, suggestion
+from jaxel.runtime.checks import check_finite
 from jaxel.runtime.precision import AnyArray
-from jaxel.weighted.families import Family
+from jaxel.weighted.family import Family, Shape, in_blocks, usable_candidates
 
-_RULES = ("auto", "single")
+NO_SINGLE_ESTIMATES = (
+    "one observation does not determine this family's parameters; use candidates='auto' or 'subsets'"
+)
 
 
-def _as_vector(values: Any, name: str) -> Float[AnyArray, " n"]:
+def _as_rows(values: Any, name: str) -> AnyArray:
     values = precision.as_numbers(values, name)
-    if values.ndim != 1:
+    if values.ndim not in (1, 2):
         raise ValueError(
-            f"{name} must be a vector, but has shape {values.shape}. For many samples, use jax.vmap"
+            f"{name} must have shape (n,) or (n, d), not {values.shape}. For many samples, use jax.vmap"
         )
-    if not len(values):
+    if not values.size:
         raise ValueError(f"{name} is empty: it has no rows")
     check_finite(values, name)
     return values
 
 
-def checked(
-    x: Any, family: Family, candidates: Any
-) -> tuple[Float[AnyArray, " n"], Float[AnyArray, " m"] | None]:
-    """The sample and the candidates as arrays. None stands for the single-observation estimates."""
+def checked_sample(x: Any, family: Family) -> tuple[Float[AnyArray, "n *d"], Shape]:
+    """The sample as an array, and the shape of θ."""
     if not isinstance(family, Family):
         raise ValueError(
             f"family must be built from jaxel.families, such as Cauchy(scale=1.0), not {family!r}"
         )
-    if isinstance(candidates, str) and candidates not in _RULES:
+    x = _as_rows(x, "x")
+    shapes = list(family.unknowns(x.shape[1:]).values())
+    return x, shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+
+
+def checked_candidates(candidates: Any, shape: Shape) -> Float[AnyArray, "m *p"]:
+    candidates = _as_rows(candidates, "candidates")
+    if candidates.shape[1:] != shape:
         raise ValueError(
-            f"unknown candidates {candidates!r}: {suggestion(candidates, _RULES)}, or give an array"
+            f"each candidate must have shape {shape}, but candidates has shape {candidates.shape}"
         )
-    return _as_vector(x, "x"), None if isinstance(candidates, str) else _as_vector(candidates, "candidates")
+    return candidates
 
 
 @jax.jit
 def _matrix(x: Array, family: Family, candidates: Array | None) -> Array:
     candidates = family.single_estimates(x) if candidates is None else candidates
-    matrix = jax.vmap(lambda theta: family.log_density(x, theta), out_axes=1)(candidates)
-    return jnp.where(jnp.isinf(candidates), -jnp.inf, matrix)
+    if candidates is None:
+        raise ValueError(NO_SINGLE_ESTIMATES)
+    usable, candidates = usable_candidates(candidates)
+    return jnp.where(
+        usable,
+        in_blocks(jax.vmap(lambda theta: family.log_density(x, theta)), candidates, 16 * x.size).T,
+        -jnp.inf,
+    )
 
 
-def log_likelihood_matrix(x: Any, family: Family, candidates: Any = "auto") -> Float[Array, "n m"]:
-    """The log density of each observation (rows) under each candidate (columns), for inspection."""
-    x, candidates = checked(x, family, candidates)
-    return precision.call(_matrix, x, family, candidates)
+def log_likelihood_matrix(x: Any, family: Family, candidates: Any = "single") -> Float[Array, "n m"]:
+    """The log density of each observation (rows) under each candidate (columns), for inspection.
+
+    `candidates` is an array, or `"single"`. Infinite terms are shown as they are.
+    """
+    x, shape = checked_sample(x, family)
+    is_single = isinstance(candidates, str) and candidates in ("single", "auto")
+    return precision.call(_matrix, x, family, None if is_single else checked_candidates(candidates, shape))

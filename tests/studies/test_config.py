@@ -59,7 +59,7 @@ SECOND = 'measures = ["coverage"]\n[[analysis]]\nmeasures = ["bias"]\n'
         ('"mean"', '"mean"\nprior = { distribution = "Normal", sd = 1 }', "prior: unknown key 'sd'"),
         ('"mean"', '"mean"\nprior.mu = { distribution = "Normal" }', "'mu', which is not a parameter"),
         ('model = "mean"', 'family = "cauchy"\nscale = -1', "scale = -1"),
-        ('model = "mean"', 'family = "cauchy"\nscale = 1\nmethod = "mle"', "no closed form"),
+        ('model = "mean"', 'family = "cauchy"\nmethod = "mean"', "only a location"),
         ('model = "mean"', 'formula = "y ~ ("', "cannot read the formula"),
         ('model = "mean"', 'function = "own:numpy_only"', "traced = false"),
         ('model = "mean"', 'function = "own:misspelt"', "did you mean 'estimate'"),

@@ -124,6 +124,32 @@ def test_the_exponential_table(run):
     assert_within_error(summary, [2.041, 0.0938, 2 * 50 / 49, 4 * 52 / (49 * 48)])
 
 
+def test_an_unbounded_density_beside_the_classical_estimators(run):
+    family = 'family = "generalized_laplace", shape = 0.2, skew = -1'
+    summary = run(f"""
+        replications = 4000
+        data = {{ design = "generalized_laplace", n = 10, shape = 0.2, skew = -1, location = 5 }}
+        analysis = [
+            {{ name = "weighted", {family}, measures = ["rmse", "coverage"] }},
+            {{ name = "best", {family}, method = "mle", measures = ["rmse"] }},
+            {{ name = "mean", {family}, method = "mean", measures = ["bias"] }},
+        ]
+    """).set_index(["analysis", "measure"])
+    assert not summary["failures"].any()
+    assert summary["value"][:, "rmse"].max() < 0.06
+    assert_within_error(summary.loc["mean"], -0.2)
+
+
+def test_location_with_scale(run):
+    summary = run("""
+        replications = 600
+        data = { distribution = "Normal", n = 20, loc = 5, scale = 3 }
+        analysis = [{ name = "weighted", family = "normal", num_candidates = 500, measures = ["coverage"] }]
+    """)
+    assert summary["parameter"].tolist() == ["location", "scale"]
+    assert_within_error(summary, 0.95)
+
+
 OWN_CODE = """
     import jax, jax.numpy as jnp, numpy as np, jaxel
 

@@ -85,8 +85,12 @@ class Analysis(abc.ABC):
         """Findings of the right shapes, to check the settings and lay out the results before any work."""
         return self.find(key, data, careful=False)
 
+    def known_truth(self, names: Sequence[str]) -> Values | None:
+        return self.source.truth(self.kind)
+
     def truth(self, names: Sequence[str]) -> Float[np.ndarray, " p"]:
-        values = self.source.truth(self.kind) if self.settings.truth is None else self.settings.truth
+        given = self.source.given_truth if self.settings.truth is None else self.settings.truth
+        values = self.known_truth(names) if given is None else given
         if values is None:
             raise ValueError(f"the true value of {', '.join(names)} is not known for these data; give truth")
         return _vector(values, names, "truth")

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxel.models.data import as_rows
-from jaxel.models.parameters import entry_names
 from jaxel.runtime import precision
+from jaxel.runtime.names import entry_names
 from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings
 from jaxel.studies.settings import (
     Table,

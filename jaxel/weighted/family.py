@@ -1,0 +1,167 @@
+"""What the estimator asks of a parametric family."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxel.runtime.precision import as_numbers, is_traced
+
+Sample = Float[Array, "n *d"]
+Parameter = Float[Array, "*p"]
+Candidates = Float[Array, "m *p"]
+PerRow = Float[Array, " n"]
+PerCandidate = Float[Array, " m"]
+Real = Bool[Array, " n"]
+Shape = tuple[int, ...]
+
+_PAIRS_AT_ONCE = 2**20
+
+
+def in_blocks(function: Callable[[Array], Any], items: Array, cost: int) -> Any:
+    """`function(items)`, for few enough at a time to bound the memory, in the gradient too."""
+    blocks = min(-(-len(items) * cost // _PAIRS_AT_ONCE), len(items))
+    if blocks == 1:
+        return function(items)
+    filled = jnp.concatenate([items, jnp.repeat(items[:1], -len(items) % blocks, 0)])
+    parts = lax.map(jax.checkpoint(function), filled.reshape(blocks, -1, *items.shape[1:]))
+    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[: len(items)], parts)
+
+
+def real_mean(x: Sample, real: Real) -> Array:
+    return jnp.tensordot(real.astype(x.dtype) / real.sum().astype(x.dtype), x, 1, precision="highest")
+
+
+def known(value: Any, name: str, positive: bool = False, most_axes: int = 1) -> Any:
+    """A family's known parameter, checked. Scalars stay Python floats, which take on the data's dtype."""
+    if value is None:
+        return None
+    value = as_numbers(value, name)
+    if value.ndim > most_axes:
+        raise ValueError(f"{name} has too many axes: its shape is {value.shape}")
+    if is_traced(value):
+        return value
+    value = np.asarray(value, float)
+    if not (np.isfinite(value).all() and (not positive or (value > 0).all())):
+        raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, not {value}")
+    return value if value.ndim else float(value)
+
+
+def known_covariance(value: Any) -> Any:
+    """A positive definite matrix, or a variance that every coordinate has."""
+    cov = known(value, "cov", positive=np.ndim(value) == 0, most_axes=2)
+    if np.ndim(cov) and not is_traced(cov):
+        square = cov.ndim == 2 and cov.shape[0] == cov.shape[1] and (cov.diagonal() > 0).all()
+        unit = cov / np.outer(*[np.sqrt(cov.diagonal())] * 2) if square else cov
+        if not (square and np.allclose(unit, unit.T) and np.linalg.eigvalsh(unit)[0] > 0):
+            raise ValueError(f"cov must be a symmetric, positive definite matrix, not {cov.tolist()}")
+    return cov
+
+
+def whitener(cov: Any, d: int, dtype: Any) -> Float[Array, "d d"]:
+    """The inverse of the Cholesky factor."""
+    identity = jnp.eye(d, dtype=dtype)
+    if jnp.ndim(cov) == 0:
+        return identity / jnp.sqrt(cov)
+    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(cov), identity, lower=True)
+
+
+def whitened(deviations: Float[Array, "*rows d"], matrix: Float[Array, "d d"]) -> list[Array]:
+    """Each whitened coordinate. Written out, this fuses with what follows; a matrix product would not."""
+    return [sum(matrix[i, j] * deviations[..., j] for j in range(i + 1)) for i in range(len(matrix))]  # type: ignore[misc]
+
+
+def length(coordinates: list[Array]) -> Array:
+    """The Euclidean norm, with a finite gradient at 0."""
+    if len(coordinates) == 1:
+        return abs(coordinates[0])
+    squared: Any = sum(coordinate**2 for coordinate in coordinates)
+    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+
+
+class Family(eqx.Module):
+    """A density with unknown parameters θ, which is a scalar or a vector."""
+
+    @abc.abstractmethod
+    def unknowns(self, row_shape: Shape) -> dict[str, Shape]:
+        """The name and shape of each part of θ, for observations of this shape. Also checks that shape."""
+
+    @abc.abstractmethod
+    def log_density(self, x: Sample, theta: Parameter) -> PerRow: ...
+
+    @abc.abstractmethod
+    def single_estimates(self, x: Sample) -> Candidates | None:
+        """The maximum likelihood estimate from each observation alone, or None if there is no such thing."""
+
+    @abc.abstractmethod
+    def fit(self, x: Sample) -> Parameter:
+        """A good estimate that is quick to compute; it makes the candidates of subsets and resamples."""
+
+    def mle(self, x: Sample) -> Parameter:
+        return self.fit(x)
+
+    def positive(self, row_shape: Shape) -> np.ndarray:
+        """Which entries of θ must be positive. Corrected weights assume a prior flat in their logarithms."""
+        parts = self.unknowns(row_shape).items()
+        return np.concatenate([np.full(int(np.prod(shape)), name != "location") for name, shape in parts])
+
+    def is_unbounded(self, row_shape: Shape) -> bool:
+        """Whether the density may be infinite somewhere."""
+        return False
+
+    def in_support(self, x: Sample) -> Real:
+        return jnp.ones(len(x), bool)
+
+    def single_log_likelihoods(
+        self, x: Sample, real: Real
+    ) -> tuple[Candidates, Bool[Array, " m"], PerCandidate] | None:
+        """The published estimator's candidates, which of them are not padding, and their log likelihoods."""
+        if (candidates := self.single_estimates(x)) is None:
+            return None
+        usable, harmless = usable_candidates(candidates, real)
+        return candidates, usable, self.log_likelihoods(x, real, harmless)
+
+    def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
+        """Each candidate's log likelihood over the `real` rows, up to a constant that they all share."""
+        of_block = jax.vmap(lambda theta: jnp.where(real, self.log_density(x, theta), 0).sum())
+        return in_blocks(of_block, candidates, x.size)
+
+
+def usable_candidates(candidates: Candidates, wanted: Any = True) -> tuple[Bool[Array, " m"], Candidates]:
+    """Which are finite and wanted, and the candidates with a usable one in place of each other."""
+    usable = jnp.isfinite(candidates.reshape(len(candidates), -1)).all(1) & wanted
+    return usable, jnp.where(
+        usable.reshape(-1, *[1] * (candidates.ndim - 1)), candidates, candidates[usable.argmax()]
+    )
+
+
+def without_own_term(
+    terms: Callable[[Parameter], tuple[PerRow, PerRow]],
+    real: Real,
+    candidates: Candidates,
+    always: Any,
+    cost: int,
+) -> PerCandidate:
+    """Log likelihoods for a density that is infinite at a candidate's own observation.
+
+    Every candidate leaves out its nearest observation, so all have the same number of terms and the unit
+    of measurement cancels. Further copies of an observation are scored at the nearest distinct one.
+    `terms(θ)` gives each row's log density and a measure of its distance from θ.
+    """
+
+    def parts(theta: Parameter) -> tuple[Array, Array, Array]:
+        log_density, distance = terms(theta)
+        infinite = real & (log_density == jnp.inf)
+        finite = jnp.where(real & ~infinite, log_density, 0)
+        nearest = finite[jnp.where(real & ~infinite, distance, jnp.inf).argmin()]
+        return finite.sum(), infinite.sum().astype(finite.dtype), nearest
+
+    total, infinite, nearest = in_blocks(jax.vmap(parts), candidates, cost)
+    replaced = infinite - (always | (infinite > 0).any())
+    return total + jnp.where(nearest > -jnp.inf, replaced * nearest, 0)

@@ -1,0 +1,198 @@
+"""The generalized asymmetric Laplace distribution, in any dimension."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxel.runtime import precision
+from jaxel.weighted import bessel
+from jaxel.weighted.family import (
+    Candidates,
+    Family,
+    Parameter,
+    PerCandidate,
+    PerRow,
+    Real,
+    Sample,
+    Shape,
+    known,
+    known_covariance,
+    length,
+    whitened,
+    whitener,
+    without_own_term,
+)
+from jaxel.weighted.optimise import maximise
+
+_SHAPES = np.geomspace(0.1, 4, 24)
+
+
+class GeneralizedLaplace(Family):
+    """The law of location + G skew + √G Z, where G is Gamma(shape) and Z is N(0, cov).
+
+    It estimates the location. In d dimensions the density is infinite there if shape ≤ d / 2. If `shape`
+    is a list, or None for 24 values from 0.1 to 4, the shape is estimated too, on that grid.
+    """
+
+    shape: Any
+    skew: Any
+    cov: Any
+    _largest_bounded_dimension: int = eqx.field(static=True, repr=False)
+
+    def __init__(self, shape: Any = None, skew: Any = 0.0, cov: Any = 1.0) -> None:
+        self.shape = known(_SHAPES if shape is None else shape, "shape", positive=True)
+        self.skew, self.cov = known(skew, "skew"), known_covariance(cov)
+        self._largest_bounded_dimension = (
+            0 if precision.is_traced(self.shape) else math.ceil(2 * np.min(self.shape)) - 1
+        )
+
+    @property
+    def _estimates_shape(self) -> bool:
+        return jnp.ndim(self.shape) > 0
+
+    def unknowns(self, row_shape: Shape) -> dict[str, Shape]:
+        d = math.prod(row_shape)
+        if jnp.shape(self.skew) not in ((), (d,)) or jnp.shape(self.cov) not in ((), (d, d)):
+            raise ValueError(
+                f"skew and cov have shapes {jnp.shape(self.skew)} and {jnp.shape(self.cov)}, but d is {d}"
+            )
+        return {"location": row_shape} | ({"shape": ()} if self._estimates_shape else {})
+
+    def is_unbounded(self, row_shape: Shape) -> bool:
+        return self._estimates_shape or math.prod(row_shape) > self._largest_bounded_dimension
+
+    def _geometry(self, x: Sample) -> tuple[Array, list[Array], Array]:
+        """The whitening matrix, the whitened skew, and its squared length."""
+        matrix = whitener(self.cov, x[0].size, x.dtype)
+        skew = whitened(jnp.zeros(len(matrix), x.dtype) + self.skew, matrix)
+        return matrix, skew, (jnp.stack(skew) ** 2).sum()
+
+    def _terms(
+        self, x: Sample, location: Array, shape: Any, log_kve: Callable | None = None
+    ) -> tuple[PerRow, PerRow]:
+        """Each row's log density, and a measure of its distance from the location."""
+        matrix, skew, skew_squared = self._geometry(x)
+        order, rate = shape - len(matrix) / 2, jnp.sqrt(2 + skew_squared)
+        deviations = whitened((x - location).reshape(len(x), -1), matrix)
+        drift: Any = sum(map(jnp.multiply, skew, deviations))
+        z = rate * length(deviations)
+        log_z = jnp.log(jnp.where(z == 0, 1, z))
+        constant = jnp.log(matrix.diagonal()).sum() - len(matrix) / 2 * math.log(2 * math.pi) - gammaln(shape)
+        log_kve = log_kve or functools.partial(bessel.log_scaled_bessel_k, order)
+        away = math.log(2) + drift - z + order * (log_z - 2 * jnp.log(rate)) + log_kve(log_z)
+        peak = gammaln(jnp.where(order > 0, order, 1)) + order * jnp.log(2 / rate**2)
+        # Rounded data have equal gaps on both sides, so do not let rounding error choose between them.
+        distance = z * (1 - 1e-6 * jnp.sign(drift))
+        return constant + jnp.where(z == 0, jnp.where(order > 0, peak, jnp.inf), away), distance
+
+    def _unpack(self, theta: Parameter, row_shape: Shape) -> tuple[Array, Any]:
+        return (theta[:-1].reshape(row_shape), theta[-1]) if self._estimates_shape else (theta, self.shape)
+
+    def log_density(self, x: Sample, theta: Parameter) -> PerRow:
+        return self._terms(x, *self._unpack(theta, x.shape[1:]))[0]
+
+    def _at_shape(self, x: Sample, real: Real, locations: Candidates, shape: Any) -> PerCandidate:
+        order = shape - x[0].size / 2
+        terms = functools.partial(self._terms, x, shape=shape, log_kve=bessel.tabulated(order, x.dtype))
+        return without_own_term(terms, real, locations, self._estimates_shape | (order <= 0), 16 * x.size)
+
+    def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
+        if not self._estimates_shape:
+            return self._at_shape(x, real, candidates, self.shape)
+        return without_own_term(
+            lambda theta: self._terms(x, *self._unpack(theta, x.shape[1:])),
+            real,
+            candidates,
+            True,
+            256 * x.size,
+        )
+
+    def single_log_likelihoods(
+        self, x: Sample, real: Real
+    ) -> tuple[Candidates, Bool[Array, " m"], PerCandidate] | None:
+        if not self._estimates_shape:
+            return super().single_log_likelihoods(x, real)
+        shapes = jnp.asarray(self.shape, x.dtype)
+        rows, count = x.reshape(len(x), -1), len(shapes)
+        grid = jnp.column_stack([jnp.repeat(rows, count, 0), jnp.tile(shapes, len(x))])
+        return (
+            grid,
+            jnp.repeat(real, count),
+            lax.map(functools.partial(self._at_shape, x, real, x), shapes).T.ravel(),
+        )
+
+    def _mode_offset(self, x: Sample) -> Array:
+        """The t for which the mode is at location + t skew."""
+        matrix, _, skew_squared = self._geometry(x)
+        order = self.shape - len(matrix) / 2
+        moves = (order > 0.5) & (skew_squared > 0)
+        order, skew_squared = jnp.where(moves, order, 1), jnp.where(moves, skew_squared, 1)
+        speed = jnp.sqrt(skew_squared * (2 + skew_squared))
+
+        def slope(log_t: Array) -> Array:  # It has the sign of the density's slope along the skew.
+            lower, upper = (bessel.log_scaled_bessel_k(v, log_t + jnp.log(speed)) for v in (order - 1, order))
+            return upper - lower + jnp.log(skew_squared / speed)
+
+        def bisect(function: Callable, start: Array) -> Array:
+            def halve(step: Array, middle: Array) -> Array:
+                return middle + jnp.sign(function(middle)) * (64 * 0.5**step).astype(x.dtype)
+
+            return lax.fori_loop(0, 60, halve, start)
+
+        log_t = lax.custom_root(
+            slope, jnp.full((), -64, x.dtype), bisect, lambda linear, y: y / linear(jnp.ones_like(y))
+        )
+        return jnp.where(moves, jnp.exp(log_t), 0)
+
+    def single_estimates(self, x: Sample) -> Candidates | None:
+        return (
+            None
+            if self._estimates_shape
+            else (x.reshape(len(x), -1) - self._mode_offset(x) * self.skew).reshape(x.shape)
+        )
+
+    def fit(self, x: Sample) -> Parameter:
+        """The mean, less its shift by the skew."""
+        if self._estimates_shape:
+            raise ValueError("to resample while estimating the shape, give your own fit")
+        return (x.mean(0).ravel() - self.shape * self.skew).reshape(x.shape[1:])
+
+    def mle(self, x: Sample) -> Parameter:
+        """The best single-observation candidate, without its own term where that is infinite. If the
+        density is smooth, this climbs on from there."""
+        candidates, _, log_likelihoods = self.single_log_likelihoods(x, jnp.ones(len(x), bool))  # type: ignore[misc]
+        best = candidates[log_likelihoods.argmax()]
+        if self.is_unbounded((x[0].size + 1,)):
+            return best
+        unit = 1 / self._geometry(x)[0].diagonal()
+        return maximise(
+            lambda theta: self.log_density(x, theta.reshape(best.shape)).sum(), best.ravel(), unit
+        ).reshape(best.shape)
+
+    def sample(self, key: int | PRNGKeyArray, n: int, location: Any = 0.0) -> Sample:
+        """n draws. They are vectors if `location`, `skew` or `cov` has an axis."""
+        if self._estimates_shape:
+            raise ValueError("sampling needs one shape")
+
+        def draw(family: GeneralizedLaplace, location: Array, key: PRNGKeyArray) -> Array:
+            row_shape = np.broadcast_shapes(location.shape, jnp.shape(family.skew), jnp.shape(family.cov)[:1])
+            gamma_key, normal_key = jax.random.split(precision.as_key(key))
+            mixing = jax.random.gamma(gamma_key, family.shape, (n, *[1] * len(row_shape)), location.dtype)
+            noise = jax.random.normal(normal_key, (n, *row_shape), location.dtype)
+            noise = (
+                noise @ jnp.linalg.cholesky(family.cov).T
+                if jnp.ndim(family.cov)
+                else noise * jnp.sqrt(family.cov)
+            )
+            return location + (mixing * family.skew + jnp.sqrt(mixing) * noise)
+
+        return precision.call(draw, self, precision.as_numbers(location, "location"), key)

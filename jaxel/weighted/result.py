@@ -1,0 +1,108 @@
+"""The result of `weighted_estimate`."""
+
+import functools
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxel.runtime import precision
+from jaxel.runtime.batches import over_batch
+from jaxel.runtime.checks import check_level
+from jaxel.weighted.family import in_blocks
+
+
+class CollapseWarning(UserWarning):
+    """So few candidates carry the weight that they say nothing about the estimate's uncertainty."""
+
+
+class WeightedEstimate(eqx.Module):
+    """Weighted candidates, which together are a discrete posterior. θ is a scalar or a vector.
+
+    Attributes:
+        estimate: The weighted mean of the candidates.
+        sd: Their weighted standard deviation.
+        ess: 1 / Σ weights², the number of candidates that count.
+        collapsed: Whether too few do. Then only `estimate` is given: `sd`, intervals, quantiles, the
+            density and draws are NaN.
+        status: A `jaxel.Status`, as an integer. Unless it is `CONVERGED`, every number is NaN.
+        names: One for each entry of θ.
+    """
+
+    estimate: Float[Array, "*batch_and_p"]
+    sd: Float[Array, "*batch_and_p"]
+    ess: Float[Array, "*batch"]
+    collapsed: Bool[Array, "*batch"]
+    candidates: Float[Array, "*batch_m_and_p"]
+    weights: Float[Array, "*batch m"]
+    status: Int[Array, "*batch"]
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def _each(self, function: Any, *arguments: Any) -> Array:
+        """`function(candidates, weights, sd, ess, *arguments)` for each sample and each entry of θ."""
+        return precision.call(
+            functools.partial(_each, function), self.candidates, self.weights, self.sd, self.ess, *arguments
+        )
+
+    def quantile(self, probabilities: Any) -> Array:
+        """Each entry's weighted quantiles, on the last axes. They are always candidates."""
+        if not (np.min(probabilities) >= 0 and np.max(probabilities) <= 1):
+            raise ValueError(f"probabilities must be between 0 and 1, not {probabilities}")
+        return self._each(_quantiles, np.asarray(probabilities, float))
+
+    def interval(self, level: float = 0.95) -> Array:
+        """Each entry's central interval, with the two ends on the last axis."""
+        check_level(level)
+        return self.quantile([(1 - level) / 2, (1 + level) / 2])
+
+    def density(self, points: Any) -> Array:
+        """Each entry's marginal density at `points`: Gaussian kernels of width 1.06 sd ESS^(-1/5)."""
+        return self._each(_density, precision.as_numbers(points, "points"))
+
+    def draws(self, size: int = 1000, key: int | PRNGKeyArray = 0) -> Array:
+        """Candidates drawn with replacement by their weights, in place of the candidates' axis."""
+        return precision.call(functools.partial(_draws, size), self.candidates, self.weights, self.sd, key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _each(function: Any, candidates: Array, weights: Array, sd: Array, ess: Array, *arguments: Any) -> Array:
+    if candidates.ndim > weights.ndim:
+        candidates, weights, ess = candidates.mT, weights[..., None, :], ess[..., None]
+
+    def of_one(*fields: Array) -> Array:
+        return jnp.where(jnp.isnan(fields[2]), jnp.nan, function(*fields, *arguments))
+
+    return over_batch(of_one, [candidates, weights, sd, ess], ranks=[1, 1, 0, 0])
+
+
+def _quantiles(candidates: Array, weights: Array, sd: Array, ess: Array, probabilities: Array) -> Array:
+    order = jnp.argsort(jnp.where(weights > 0, candidates, jnp.inf), stable=False)
+    below = jnp.cumsum(weights[order])
+    rank = (below < probabilities[..., None] * below[-1]).sum(-1)
+    return candidates[order[jnp.minimum(rank, (weights > 0).sum() - 1)]]
+
+
+def _density(candidates: Array, weights: Array, sd: Array, ess: Array, points: Array) -> Array:
+    width, centres = 1.06 * sd * ess**-0.2, jnp.where(weights > 0, candidates, 0)
+
+    def of_block(block: Array) -> Array:
+        return (weights * jnp.exp(-(((block[:, None] - centres) / width) ** 2) / 2)).sum(1)
+
+    return in_blocks(of_block, points.ravel(), len(centres)).reshape(points.shape) / (
+        width * math.sqrt(2 * math.pi)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _draws(size: int, candidates: Array, weights: Array, sd: Array, key: Any) -> Array:
+    def of_one(candidates: Array, weights: Array, sd: Array) -> Array:
+        return jnp.where(
+            jnp.isnan(sd), jnp.nan, jax.random.choice(precision.as_key(key), candidates, (size,), p=weights)
+        )
+
+    extra = candidates.ndim - weights.ndim
+    return over_batch(of_one, [candidates, weights, sd], ranks=[1 + extra, 1, extra])
