@@ -60,7 +60,7 @@ def count_rows(data: PyTree) -> int:
 
 
 def _columns_read(moments: Callable, init: PyTree, data: PyTree) -> set[str]:
-    row = jax.tree.map(lambda values: jax.ShapeDtypeStruct(values.shape[1:], values.dtype), data)
+    row = jax.tree.map(lambda values: values[0], data)
     program = jax.make_jaxpr(lambda row, theta: moments(theta, row))(row, init).jaxpr
     read = {id(variable) for step in program.eqns for variable in step.invars} | set(map(id, program.outvars))
     return {

@@ -34,7 +34,10 @@ _MESSAGES = {
     Status.NON_FINITE: "the input has NaN or infinite values; remove or replace them",
     Status.BAD_COUNTS: "counts must be finite and non-negative, and at least one must be positive",
     Status.OUTSIDE_SUPPORT: "an observation lies outside the family's support; check the family",
-    Status.ZERO_LIKELIHOOD: "every candidate has likelihood zero; give candidates nearer the data",
+    Status.ZERO_LIKELIHOOD: (
+        "every candidate has likelihood zero or is not finite; check that the data vary, and that the "
+        "candidates are near them"
+    ),
     Status.RAISED: "an untraced analysis raised an error in this replication",
 }
 

@@ -1,5 +1,6 @@
 """The modified Bessel function of the second kind, for a real order. JAX has none."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import gammaln, logsumexp
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
 from jaxel.runtime import precision
@@ -27,14 +28,16 @@ def _by_quadrature(order: Array, log_z: Array) -> Array:
         end = 2 * jnp.arcsinh(jnp.sqrt((_TAIL + abs(order) * end) / 2) / root)
     step = lax.stop_gradient(end) / (_NODES - 1)
     t = step[..., None] * np.arange(_NODES, dtype=step.dtype)
-    rising = order[..., None] * t
-    terms = jnp.logaddexp(rising, -rising) - 2 * (root[..., None] * jnp.sinh(t / 2)) ** 2
-    return logsumexp(terms, -1, b=np.r_[0.5, np.ones(_NODES - 1)].astype(step.dtype)) + jnp.log(step / 2)
+    growth, rising = jnp.expm1(t / 2), abs(order)[..., None] * t
+    exponent = rising - (root[..., None] * growth * (1 + 1 / (1 + growth))) ** 2 / 2  # 2z sinh²(t / 2).
+    top = lax.stop_gradient(exponent.max(-1))
+    terms = jnp.exp(exponent - top[..., None]) * (1 + jnp.exp(-2 * rising))
+    return top + jnp.log((terms.sum(-1) - terms[..., 0] / 2) * step / 2)
 
 
 def _near_zero(order: Array, log_z: Array) -> Array:
     """The two leading powers of z, arranged so that nothing cancels as the order tends to 0."""
-    order, log_half = jnp.maximum(abs(order), 1e-15), log_z - np.log(2)
+    order, log_half = jnp.maximum(abs(order), 1e-15), log_z - math.log(2)
     low = jnp.minimum(order, 0.9)
     series = 2 * low * (np.euler_gamma + 0.40068563438653143 * low**2 + 0.20738555102867398 * low**4)
     gap = jnp.where(low < 0.01, series, gammaln(1 - low) - gammaln(1 + low))
@@ -61,7 +64,7 @@ def log_bessel_k(order: Any, z: Any) -> Float[Array, "..."]:
 
 
 def tabulated(order: Any, dtype: Any) -> Callable[[Array], Array]:
-    """`log_scaled_bessel_k` at one order, as piecewise polynomials in log z: fifty times as fast.
+    """`log_scaled_bessel_k` at one order, as piecewise polynomials in log z.
 
     The pieces widen with |log z| as floating-point numbers do, so a number's leading bits name its piece.
     """
@@ -84,18 +87,17 @@ def tabulated(order: Any, dtype: Any) -> Callable[[Array], Array]:
     coefficients = jnp.matmul(to_powers.T, series, precision="highest").at[0].add(values[:, 0])
 
     def evaluate(log_z: Array) -> Array:
-        size = jnp.minimum(4 + jnp.where(log_z < 0, -log_z, log_z), edges[-1] - 1)
+        size = jnp.minimum(4 + jnp.where(log_z < 0, -log_z, log_z), float(edges[-1]) - 1)
         leading = lax.bitcast_convert_type(lax.stop_gradient(size), bits) >> shift
         start, end = (lax.bitcast_convert_type(edge << shift, dtype) for edge in (leading, leading + 1))
         position = 2 * (size - start) / (end - start) - 1
         piece = jnp.clip((leading - first_piece).astype(jnp.int32), 0, per_side - 1) + per_side * (
             log_z < 0
         ).astype(jnp.int32)
-        value = jnp.zeros_like(log_z)
-        for row in reversed(list(coefficients)):
-            value = value * position + row.at[piece].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            )
+        own = coefficients.T.at[piece].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        value = own[..., _DEGREE]
+        for power in reversed(range(_DEGREE)):
+            value = value * position + own[..., power]
         return value
 
     return evaluate

@@ -1,5 +1,6 @@
 """Rules for making candidates, each with the log prior weight that makes its posterior honest."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,9 +75,9 @@ def _subset(key: PRNGKeyArray, n: int, size: int) -> Int[Array, " size"]:
     return lax.fori_loop(0, size, place, jnp.full(size, -1, jnp.int32))
 
 
-def _fits(x: Sample, fit: Callable, rule: Rule, key: PRNGKeyArray, parameters: int) -> Candidates:
+def _fits(x: Sample, fit: Callable, rule: Rule, key: PRNGKeyArray, shape: tuple[int, ...]) -> Candidates:
     n = len(x)
-    size = rule.subset_size or min(n, max(2, -(-parameters // x[0].size)))
+    size = rule.subset_size or min(n, max(2, math.ceil(math.prod(shape) / x[0].size)))
 
     def rows(i: Array) -> Array:
         if rule.name == "leave_one_out":
@@ -88,28 +89,14 @@ def _fits(x: Sample, fit: Callable, rule: Rule, key: PRNGKeyArray, parameters: i
             else _subset(own_key, n, size)
         )
 
-    items = jnp.arange(n if rule.name == "leave_one_out" else rule.count, dtype=jnp.int32)
+    items = jnp.arange(rule.count, dtype=jnp.int32)
+    if rule.name == "leave_one_out":  # To place new candidates, a spread of the rows is enough.
+        items = jnp.arange(0, n, math.ceil(n / rule.count) if rule.corrected else 1, dtype=jnp.int32)
     cost = 16 * x[0].size * (size if rule.name == "subsets" else n)
-    return in_blocks(jax.vmap(lambda i: jnp.asarray(fit(x[rows(i)]), x.dtype)), items, cost)
-
-
-def _centre_and_spread(free: Float[Array, "m p"]) -> tuple[Array, Array]:
-    """Over the finite rows. The spread is positive, and never squares a number that might overflow."""
-    usable, free = usable_candidates(free)
-    shares = usable.astype(free.dtype) / usable.sum().astype(free.dtype)
-    centre = shares @ free
-    spread = shares @ abs(free - centre)
-    return centre, jnp.where(spread > 0, spread, jnp.where(centre == 0, 1, 1e-3 * abs(centre)))
-
-
-def _gaussian_correction(free: Float[Array, "m p"]) -> PerCandidate:
-    """Minus the log density of a Gaussian fitted to the candidates."""
-    usable, harmless = usable_candidates(free)
-    centre, spread = _centre_and_spread(free)
-    standard = jnp.where(usable[:, None], (harmless - centre) / spread, 0)
-    covariance = standard.T @ standard / usable.sum().astype(free.dtype)
-    ridge = jnp.finfo(free.dtype).eps ** 0.5 * jnp.eye(len(centre), dtype=free.dtype)
-    return (standard * (standard @ jnp.linalg.inv(covariance + ridge))).sum(1) / 2
+    fits = in_blocks(jax.vmap(lambda i: jnp.asarray(fit(x[rows(i)]), x.dtype)), items, cost)
+    if fits.shape[1:] != shape:
+        raise ValueError(f"fit must return a parameter of shape {shape}, not {fits.shape[1:]}")
+    return fits
 
 
 def _around_modes(
@@ -143,46 +130,45 @@ def _around_modes(
     return draws, -logsumexp(log_densities, 1, b=shares)
 
 
-def _scouts(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, parameters: int) -> Candidates:
-    """Rough candidates from all over the sample, so that no mode is overlooked."""
-    singles = family.single_estimates(x[:: -(-len(x) // _SCOUTS)])
-    pairs = Rule("subsets", _SCOUTS, rule.subset_size, False, None)
-    return _fits(x, rule.fit or family.fit, pairs, key, parameters) if singles is None else singles
+def _rough_candidates(
+    x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tuple[int, ...]
+) -> Candidates:
+    """The whole sample's fit, then candidates from all over the sample, so that no mode is overlooked."""
+    fit = rule.fit or family.fit
+    scouts = family.single_estimates(x[:: -(-len(x) // _SCOUTS)]) if rule.name == "auto" else None
+    if scouts is None:
+        name = "subsets" if rule.name == "auto" else rule.name
+        scouts = _fits(x, fit, dataclasses.replace(rule, name=name, count=_SCOUTS), key, shape)
+    return jnp.concatenate([jnp.asarray(fit(x), x.dtype)[None], scouts])
 
 
 def propose(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tuple[int, ...]) -> Proposal:
-    """Candidates of `shape` by any rule but `"single"`."""
-    fit, (fit_key, draw_key) = rule.fit or family.fit, jax.random.split(key)
-    coordinates = _Coordinates(family.positive(x.shape[1:]), shape)
-    if rule.name != "auto":
-        fits = _fits(x, fit, rule, fit_key, math.prod(shape))
-        if fits.shape[1:] != shape:
-            raise ValueError(f"fit must return a parameter of shape {shape}, not {fits.shape[1:]}")
-        if rule.name == "subsets" or not rule.corrected:
-            return Proposal(fits)
-        if rule.name == "bootstrap":
-            return Proposal(fits, _gaussian_correction(coordinates.free(fits)))
+    """Candidates of `shape` by any rule but `"single"`.
 
-    # From here on only the weights carry derivatives: the candidates are a fixed importance sample.
-    x, family = lax.stop_gradient((x, family))
-    if rule.name == "leave_one_out":  # They are too concentrated to reweight, so they only place new ones.
-        centre, spread = _centre_and_spread(coordinates.free(lax.stop_gradient(fits)))
-        starts, unit = centre[None], spread * math.sqrt(len(x))
-    else:
-        rough = jnp.concatenate(
-            [jnp.reshape(fit(x), (1, *shape)), _scouts(x, family, rule, fit_key, math.prod(shape))]
-        )
-        usable, free = usable_candidates(coordinates.free(lax.stop_gradient(rough)))
-        heights = family.log_likelihoods(x, jnp.ones(len(x), bool), coordinates.natural(free))
-        ranked = jnp.argsort(-jnp.where(usable & ~jnp.isnan(heights), heights, -jnp.inf))
-        starts = free[jnp.concatenate([jnp.zeros(1, ranked.dtype), ranked[: _STARTS - 1]])]
-        typical = jnp.median(abs(free - starts[0]), 0)
-        unit = jnp.where(typical > 0, typical, _centre_and_spread(free)[1]) / math.sqrt(len(x))
-    draws, log_prior = _around_modes(
-        lambda free: family.log_density(x, coordinates.natural(free)).sum(),
-        starts,
-        unit,
-        rule.count,
-        draw_key,
-    )
+    Leave-one-out and bootstrap fits have seen the data, so they must be divided by their own density.
+    That is unknown, and a fitted Gaussian fails for heavy tails. So, corrected, they only show where to
+    draw new candidates, whose density is known.
+    """
+    fit_key, draw_key = jax.random.split(key)
+    if rule.name == "subsets" or (rule.name != "auto" and not rule.corrected):
+        return Proposal(_fits(x, rule.fit or family.fit, rule, fit_key, shape))
+
+    # Only the weights carry derivatives: the candidates are a fixed importance sample.
+    x, family, rule = lax.stop_gradient((x, family, rule))
+    coordinates = _Coordinates(family.positive(x.shape[1:]), shape)
+    usable, free = usable_candidates(coordinates.free(_rough_candidates(x, family, rule, fit_key, shape)))
+    heights = family.log_likelihoods(x, jnp.ones(len(x), bool), coordinates.natural(free))
+    ranked = jnp.argsort(-jnp.where(usable & ~jnp.isnan(heights), heights, -jnp.inf))
+    starts = jnp.concatenate([free[:1], free[ranked[: _STARTS - 1]]])
+
+    # A rough standard error, which `climb` corrects. The rough candidates vary as n to some power of it.
+    deviations = abs(free - free[0])
+    spread = jnp.where((typical := jnp.median(deviations, 0)) > 0, typical, deviations.mean(0))
+    spread = jnp.where(spread > 0, spread, jnp.where(free[0] == 0, 1, abs(free[0]) / 1000))
+    unit = spread * len(x) ** {"auto": -0.5, "bootstrap": 0, "leave_one_out": 0.5}[rule.name]
+
+    def objective(free: Array) -> Array:
+        return family.log_terms(x, coordinates.natural(free)).sum()
+
+    draws, log_prior = _around_modes(objective, starts, unit, rule.count, draw_key)
     return Proposal(coordinates.natural(draws), log_prior)

@@ -63,7 +63,7 @@ class FromDensity(Family):
     def _log_density_of_row(self, row: Any, theta: Parameter) -> Any:
         return self.function(row, theta)
 
-    def log_density(self, x: Sample, theta: Parameter) -> PerRow:
+    def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
         values = jax.vmap(lambda row: jnp.sum(self._log_density_of_row(row, theta)))(x).astype(x.dtype)
         allowed = ((theta > 0) | ~np.reshape(self._positive, theta.shape)).all()
         return jnp.where(allowed & ~jnp.isnan(values), values, -jnp.inf)
@@ -72,7 +72,7 @@ class FromDensity(Family):
         init, positive = jnp.asarray(self.init, x.dtype), np.array(self._positive)
         if init.ndim == 0:
             return maximise_scalar(
-                lambda theta: self.log_density(x, theta).sum(), jnp.stack([jnp.median(x), init])
+                lambda theta: self.log_terms(x, theta).sum(), jnp.stack([jnp.median(x), init])
             )
 
         def natural(free: Parameter) -> Parameter:
@@ -80,7 +80,7 @@ class FromDensity(Family):
 
         start = jnp.where(positive, jnp.log(jnp.where(positive, init, 1)), init)
         unit = jnp.where(positive | (init == 0), 1, abs(init)) / 10
-        return natural(maximise(lambda free: self.log_density(x, natural(free)).sum(), start, unit))
+        return natural(maximise(lambda free: self.log_terms(x, natural(free)).sum(), start, unit))
 
     def single_estimates(self, x: Sample) -> Candidates | None:
         if self.single_estimate is not None:
@@ -94,10 +94,10 @@ class FromDensity(Family):
         return ~jnp.isnan(jax.vmap(self.fit)(jax.lax.stop_gradient(x)[:, None]))
 
     def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
-        def terms(theta: Parameter) -> tuple[PerRow, PerRow]:
-            return (values := self.log_density(x, theta)), -values
+        def terms(x: Sample, theta: Parameter) -> tuple[PerRow, PerRow]:
+            return (values := self.log_terms(x, theta)), -values
 
-        return without_own_term(terms, real, candidates, False, x.size)
+        return without_own_term(terms, x, real, candidates, False, cost=1)
 
 
 class FromDistribution(FromDensity):

@@ -54,16 +54,16 @@ def _weigh(
     x: Array, family: Family, source: Rule | Array, key: Any, num_rows: Any, shape: Shape
 ) -> WeightedEstimate:
     """Rows after `num_rows` are padding. Only single observations and arrays of candidates allow any."""
-    real = jnp.arange(len(x)) < num_rows
+    real, family = jnp.arange(len(x)) < num_rows, precision.cast(family, x.dtype)
     if isinstance(source, Rule) and source.name == "single":
         if (scored := family.single_log_likelihoods(x, real)) is None:
             raise ValueError(NO_SINGLE_ESTIMATES)
         candidates, usable, log_weights = scored
     else:
-        is_rule = isinstance(source, Rule)
-        candidates, log_prior = (
-            propose(x, family, source, precision.as_key(key), shape) if is_rule else (source, 0)
-        )  # type: ignore[arg-type,assignment]
+        if isinstance(source, Rule):
+            candidates, log_prior = propose(x, family, source, precision.as_key(key), shape)
+        else:
+            candidates, log_prior = source, 0.0
         usable, harmless = usable_candidates(candidates)
         log_weights = family.log_likelihoods(x, real, harmless) + log_prior
     log_weights = jnp.where(usable, log_weights, -jnp.inf)

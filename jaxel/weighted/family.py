@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxel.runtime.precision import as_numbers, is_traced
+from jaxel.runtime import precision
 
 Sample = Float[Array, "n *d"]
 Parameter = Float[Array, "*p"]
@@ -42,10 +42,10 @@ def known(value: Any, name: str, positive: bool = False, most_axes: int = 1) -> 
     """A family's known parameter, checked. Scalars stay Python floats, which take on the data's dtype."""
     if value is None:
         return None
-    value = as_numbers(value, name)
+    value = precision.as_numbers(value, name)
     if value.ndim > most_axes:
         raise ValueError(f"{name} has too many axes: its shape is {value.shape}")
-    if is_traced(value):
+    if precision.is_traced(value):
         return value
     value = np.asarray(value, float)
     if not (np.isfinite(value).all() and (not positive or (value > 0).all())):
@@ -56,7 +56,7 @@ def known(value: Any, name: str, positive: bool = False, most_axes: int = 1) -> 
 def known_covariance(value: Any) -> Any:
     """A positive definite matrix, or a variance that every coordinate has."""
     cov = known(value, "cov", positive=np.ndim(value) == 0, most_axes=2)
-    if np.ndim(cov) and not is_traced(cov):
+    if np.ndim(cov) and not precision.is_traced(cov):
         square = cov.ndim == 2 and cov.shape[0] == cov.shape[1] and (cov.diagonal() > 0).all()
         unit = cov / np.outer(*[np.sqrt(cov.diagonal())] * 2) if square else cov
         if not (square and np.allclose(unit, unit.T) and np.linalg.eigvalsh(unit)[0] > 0):
@@ -88,12 +88,28 @@ def length(coordinates: list[Array]) -> Array:
 class Family(eqx.Module):
     """A density with unknown parameters θ, which is a scalar or a vector."""
 
+    def log_density(self, x: Any, theta: Any) -> PerRow:
+        """The log density of each row of `x`."""
+        x = precision.as_numbers(x, "x")
+        self.unknowns(x.shape[1:])
+        rows = precision.call(
+            _log_density, self, x if x.ndim else x[None], precision.as_numbers(theta, "theta")
+        )
+        return rows if x.ndim else rows[0]
+
+    def mle(self, x: Any) -> Parameter:
+        """The maximum likelihood estimate."""
+        x = precision.as_numbers(x, "x")
+        self.unknowns(x.shape[1:])
+        return precision.call(_mle, self, x)
+
     @abc.abstractmethod
     def unknowns(self, row_shape: Shape) -> dict[str, Shape]:
         """The name and shape of each part of θ, for observations of this shape. Also checks that shape."""
 
     @abc.abstractmethod
-    def log_density(self, x: Sample, theta: Parameter) -> PerRow: ...
+    def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
+        """The pure core of `log_density`."""
 
     @abc.abstractmethod
     def single_estimates(self, x: Sample) -> Candidates | None:
@@ -103,7 +119,8 @@ class Family(eqx.Module):
     def fit(self, x: Sample) -> Parameter:
         """A good estimate that is quick to compute; it makes the candidates of subsets and resamples."""
 
-    def mle(self, x: Sample) -> Parameter:
+    def maximiser(self, x: Sample) -> Parameter:
+        """The pure core of `mle`."""
         return self.fit(x)
 
     def positive(self, row_shape: Shape) -> np.ndarray:
@@ -129,8 +146,18 @@ class Family(eqx.Module):
 
     def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
         """Each candidate's log likelihood over the `real` rows, up to a constant that they all share."""
-        of_block = jax.vmap(lambda theta: jnp.where(real, self.log_density(x, theta), 0).sum())
+        of_block = jax.vmap(lambda theta: jnp.where(real, self.log_terms(x, theta), 0).sum())
         return in_blocks(of_block, candidates, x.size)
+
+
+@jax.jit
+def _log_density(family: Family, x: Sample, theta: Parameter) -> PerRow:
+    return precision.cast(family, x.dtype).log_terms(x, theta)
+
+
+@jax.jit
+def _mle(family: Family, x: Sample) -> Parameter:
+    return precision.cast(family, x.dtype).maximiser(x)
 
 
 def usable_candidates(candidates: Candidates, wanted: Any = True) -> tuple[Bool[Array, " m"], Candidates]:
@@ -142,7 +169,8 @@ def usable_candidates(candidates: Candidates, wanted: Any = True) -> tuple[Bool[
 
 
 def without_own_term(
-    terms: Callable[[Parameter], tuple[PerRow, PerRow]],
+    terms: Callable[[Sample, Parameter], tuple[PerRow, PerRow]],
+    x: Sample,
     real: Real,
     candidates: Candidates,
     always: Any,
@@ -152,16 +180,16 @@ def without_own_term(
 
     Every candidate leaves out its nearest observation, so all have the same number of terms and the unit
     of measurement cancels. Further copies of an observation are scored at the nearest distinct one.
-    `terms(θ)` gives each row's log density and a measure of its distance from θ.
+    `terms(x, θ)` gives each row's log density, and a measure of its distance from θ that is -inf where
+    the density is infinite.
     """
 
     def parts(theta: Parameter) -> tuple[Array, Array, Array]:
-        log_density, distance = terms(theta)
-        infinite = real & (log_density == jnp.inf)
-        finite = jnp.where(real & ~infinite, log_density, 0)
-        nearest = finite[jnp.where(real & ~infinite, distance, jnp.inf).argmin()]
-        return finite.sum(), infinite.sum().astype(finite.dtype), nearest
+        log_density, distance = terms(x, theta)
+        counted = real & (distance > -jnp.inf)
+        nearest = terms(x[jnp.where(counted, distance, jnp.inf).argmin()][None], theta)[0][0]
+        return jnp.where(counted, log_density, 0).sum(), (real & ~counted).sum(dtype=x.dtype), nearest
 
-    total, infinite, nearest = in_blocks(jax.vmap(parts), candidates, cost)
+    total, infinite, nearest = in_blocks(jax.vmap(parts), candidates, cost * x.size)
     replaced = infinite - (always | (infinite > 0).any())
-    return total + jnp.where(nearest > -jnp.inf, replaced * nearest, 0)
+    return total + replaced * jnp.where(jnp.isfinite(nearest), nearest, 0)

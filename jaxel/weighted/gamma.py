@@ -32,7 +32,7 @@ class Gamma(Family):
             raise ValueError(f"{type(self).__name__} needs x to be a vector. For many samples, use jax.vmap")
         return {"rate": ()}
 
-    def log_density(self, x: Sample, theta: Parameter) -> PerRow:
+    def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
         rate = jnp.where(theta > 0, theta, 1)
         value = self.shape * jnp.log(rate) + xlogy(self.shape - 1, x) - rate * x - gammaln(self.shape)
         return jnp.where((x >= 0) & (theta > 0), value, -jnp.inf)

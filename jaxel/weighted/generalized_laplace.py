@@ -91,30 +91,29 @@ class GeneralizedLaplace(Family):
         away = math.log(2) + drift - z + order * (log_z - 2 * jnp.log(rate)) + log_kve(log_z)
         peak = gammaln(jnp.where(order > 0, order, 1)) + order * jnp.log(2 / rate**2)
         # Rounded data have equal gaps on both sides, so do not let rounding error choose between them.
-        distance = z * (1 - 1e-6 * jnp.sign(drift))
+        # Using log z here also makes XLA store it, without which the polynomials are not vectorised.
+        distance = jnp.where(z == 0, jnp.where(order > 0, -1e4, -jnp.inf), log_z - 1e-6 * jnp.sign(drift))
         return constant + jnp.where(z == 0, jnp.where(order > 0, peak, jnp.inf), away), distance
 
     def _unpack(self, theta: Parameter, row_shape: Shape) -> tuple[Array, Any]:
         return (theta[:-1].reshape(row_shape), theta[-1]) if self._estimates_shape else (theta, self.shape)
 
-    def log_density(self, x: Sample, theta: Parameter) -> PerRow:
+    def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
         return self._terms(x, *self._unpack(theta, x.shape[1:]))[0]
 
     def _at_shape(self, x: Sample, real: Real, locations: Candidates, shape: Any) -> PerCandidate:
         order = shape - x[0].size / 2
-        terms = functools.partial(self._terms, x, shape=shape, log_kve=bessel.tabulated(order, x.dtype))
-        return without_own_term(terms, real, locations, self._estimates_shape | (order <= 0), 16 * x.size)
+        terms = functools.partial(self._terms, shape=shape, log_kve=bessel.tabulated(order, x.dtype))
+        return without_own_term(terms, x, real, locations, self._estimates_shape | (order <= 0), cost=16)
 
     def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
         if not self._estimates_shape:
             return self._at_shape(x, real, candidates, self.shape)
-        return without_own_term(
-            lambda theta: self._terms(x, *self._unpack(theta, x.shape[1:])),
-            real,
-            candidates,
-            True,
-            256 * x.size,
-        )
+
+        def terms(x: Sample, theta: Parameter) -> tuple[PerRow, PerRow]:
+            return self._terms(x, *self._unpack(theta, x.shape[1:]))
+
+        return without_own_term(terms, x, real, candidates, True, cost=256)
 
     def single_log_likelihoods(
         self, x: Sample, real: Real
@@ -146,7 +145,7 @@ class GeneralizedLaplace(Family):
             def halve(step: Array, middle: Array) -> Array:
                 return middle + jnp.sign(function(middle)) * (64 * 0.5**step).astype(x.dtype)
 
-            return lax.fori_loop(0, 60, halve, start)
+            return lax.fori_loop(0, jnp.where(moves, 60, 0), halve, start)
 
         log_t = lax.custom_root(
             slope, jnp.full((), -64, x.dtype), bisect, lambda linear, y: y / linear(jnp.ones_like(y))
@@ -166,7 +165,7 @@ class GeneralizedLaplace(Family):
             raise ValueError("to resample while estimating the shape, give your own fit")
         return (x.mean(0).ravel() - self.shape * self.skew).reshape(x.shape[1:])
 
-    def mle(self, x: Sample) -> Parameter:
+    def maximiser(self, x: Sample) -> Parameter:
         """The best single-observation candidate, without its own term where that is infinite. If the
         density is smooth, this climbs on from there."""
         candidates, _, log_likelihoods = self.single_log_likelihoods(x, jnp.ones(len(x), bool))  # type: ignore[misc]
@@ -175,7 +174,7 @@ class GeneralizedLaplace(Family):
             return best
         unit = 1 / self._geometry(x)[0].diagonal()
         return maximise(
-            lambda theta: self.log_density(x, theta.reshape(best.shape)).sum(), best.ravel(), unit
+            lambda theta: self.log_terms(x, theta.reshape(best.shape)).sum(), best.ravel(), unit
         ).reshape(best.shape)
 
     def sample(self, key: int | PRNGKeyArray, n: int, location: Any = 0.0) -> Sample:

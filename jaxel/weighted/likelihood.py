@@ -51,13 +51,14 @@ def checked_candidates(candidates: Any, shape: Shape) -> Float[AnyArray, "m *p"]
 
 @jax.jit
 def _matrix(x: Array, family: Family, candidates: Array | None) -> Array:
+    family = precision.cast(family, x.dtype)
     candidates = family.single_estimates(x) if candidates is None else candidates
     if candidates is None:
         raise ValueError(NO_SINGLE_ESTIMATES)
     usable, candidates = usable_candidates(candidates)
     return jnp.where(
         usable,
-        in_blocks(jax.vmap(lambda theta: family.log_density(x, theta)), candidates, 16 * x.size).T,
+        in_blocks(jax.vmap(lambda theta: family.log_terms(x, theta)), candidates, 16 * x.size).T,
         -jnp.inf,
     )
 

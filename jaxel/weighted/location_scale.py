@@ -1,6 +1,7 @@
 """Symmetric families with a location and a scale, either or both of which may be unknown."""
 
 import abc
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -98,7 +99,7 @@ class LocationScale(Family):
         radii = length(whitened(columns, matrix)).reshape(-1, *[1] * (deviations.ndim - 1))
         return radii, len(matrix), -jnp.log(matrix.diagonal()).sum()
 
-    def log_density(self, x: Sample, theta: Parameter) -> PerRow:
+    def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
         loc, scale = self._unpack(theta, x.shape[1:])
         radii, d, log_volume = self._radii(x - loc, jnp.where(scale > 0, scale, 1))
         return (
@@ -135,7 +136,7 @@ class LocationScale(Family):
     def fit(self, x: Sample) -> Parameter:
         return self._climb(x, _STEPS_FOR_A_CANDIDATE)
 
-    def mle(self, x: Sample) -> Parameter:
+    def maximiser(self, x: Sample) -> Parameter:
         """With a known scale there may be several modes, so this also climbs from the best observation."""
         from_median = self._climb(x, _STEPS_FOR_THE_MLE)
         if not self._scale_is_known:
@@ -152,12 +153,8 @@ class LocationScale(Family):
         if x.ndim > 1 or not self._scale_is_known or len(x) * len(candidates) < PAIRS_WORTH_PRUNING:
             return self._every_log_likelihood(x, real, candidates)
 
-        def bound(low: Array, high: Array) -> Array:  # Each row is scored at the location that suits it best.
-            return jnp.where(
-                real, self.log_density(x - jnp.clip(x, low, high), jnp.zeros((), x.dtype)), 0
-            ).sum()
-
-        return pruned(lambda block: self._every_log_likelihood(x, real, block), bound, candidates, len(x))
+        exact = functools.partial(self._every_log_likelihood, x, real)
+        return pruned(exact, lambda gaps: self.log_terms(gaps, jnp.zeros((), x.dtype)), x, real, candidates)
 
 
 class Normal(LocationScale):
@@ -177,7 +174,7 @@ class Normal(LocationScale):
         offset, sd = self._summary(x, jnp.ones(len(x), bool))
         return self._pack(x[0] + offset, sd if self.loc is None else jnp.hypot(sd, x[0] - self.loc + offset))
 
-    def mle(self, x: Sample) -> Parameter:
+    def maximiser(self, x: Sample) -> Parameter:
         return self.fit(x)
 
     def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
@@ -206,7 +203,7 @@ class Laplace(LocationScale):
         loc = jnp.median(x, 0) if self.loc is None else self.loc
         return self._pack(loc, abs(x - loc).mean(0))
 
-    def mle(self, x: Sample) -> Parameter:
+    def maximiser(self, x: Sample) -> Parameter:
         return self.fit(x)
 
 

@@ -1,4 +1,4 @@
-"""Skipping candidates whose weight is certain to be zero."""
+"""Skipping the candidate locations whose weight is certain to be zero."""
 
 import math
 from collections.abc import Callable
@@ -8,34 +8,44 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxel.weighted.family import Candidates, PerCandidate, in_blocks
+from jaxel.weighted.family import Candidates, PerCandidate, PerRow, Real, in_blocks
 
-PAIRS_WORTH_PRUNING = 2**27
+PAIRS_WORTH_PRUNING = 2**26
 _UNDERFLOW = 750  # exp(-750) is 0 in float64, so skipping changes no digit.
+
+
+def _in_groups(values: Array, size: int, mode: str = "edge") -> Array:
+    return jnp.pad(values, (0, -len(values) % size), mode=mode).reshape(-1, size)
 
 
 def pruned(
     exact: Callable[[Candidates], PerCandidate],
-    bound: Callable[[Array, Array], Array],
+    log_density: Callable[[PerRow], PerRow],
+    x: PerRow,
+    real: Real,
     candidates: Candidates,
-    rows: int,
 ) -> PerCandidate:
-    """`exact(candidates)`, with -inf for whole blocks of scalar candidates that are far below the best.
+    """`exact(candidates)`, with -inf for whole blocks of candidates that are far below the best.
 
-    `bound(low, high)` must be at least the log likelihood of any θ between the two. It assumes nothing
-    about the number of modes.
+    `log_density` is of the distance from the location, and must not rise with it. Scoring each group of
+    sorted rows at its least distance from a block then bounds the block, however many modes there are.
     """
-    count, size = len(candidates), math.isqrt(len(candidates))
-    order = jnp.argsort(candidates)
-    blocks = jnp.pad(candidates[order], (0, -count % size), mode="edge").reshape(-1, size)
-    ends = lax.stop_gradient(blocks[:, jnp.array([0, -1])])
-    bounds = lax.stop_gradient(in_blocks(jax.vmap(lambda pair: bound(*pair)), ends, rows))
-    middles = lax.stop_gradient(blocks[:, size // 2])
-    best = lax.stop_gradient(in_blocks(jax.vmap(lambda theta: bound(theta, theta)), middles, rows)).max()
-    slack = _UNDERFLOW + 8 * jnp.finfo(candidates.dtype).eps * abs(best)
+    order = jnp.argsort(candidates, stable=False)
+    blocks = _in_groups(candidates[order], math.isqrt(len(candidates)))
+    rows, is_real = lax.sort((lax.stop_gradient(x), real), is_stable=False)
+    groups = _in_groups(rows, size := max(1, math.isqrt(len(x)) // 16))
+    counts = _in_groups(is_real.astype(x.dtype), size, "constant").sum(1)
+
+    def bound(block: Array) -> Array:
+        gaps = jnp.maximum(0, jnp.maximum(groups[:, 0] - block[-1], block[0] - groups[:, -1]))
+        return (counts * log_density(gaps)).sum()
+
+    bounds = lax.stop_gradient(in_blocks(jax.vmap(bound), blocks, len(groups)))
+    best = lax.stop_gradient(exact(blocks[:, blocks.shape[1] // 2])).max()
+    slack = _UNDERFLOW + 64 * jnp.finfo(x.dtype).eps * abs(best)
 
     def of_block(block: tuple[Array, Array]) -> Array:
         return lax.cond(block[0], exact, lambda values: jnp.full_like(values, -jnp.inf), block[1])
 
-    values = lax.map(jax.checkpoint(of_block), (~(bounds < best - slack), blocks)).ravel()[:count]
+    values = lax.map(jax.checkpoint(of_block), (~(bounds < best - slack), blocks)).ravel()[: len(order)]
     return jnp.zeros_like(values).at[order].set(values)

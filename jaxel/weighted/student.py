@@ -65,8 +65,9 @@ def _by_products(family: StudentT, x: Sample, real: Real, candidates: Candidates
         # Depending on the state stops XLA from moving this work out of a loop that seldom runs.
         return Family.log_likelihoods(family, x, real, jnp.where(state[1], candidates, 0)), jnp.array(False)
 
-    at_peak = real.sum().astype(x.dtype) * family.log_density(x[:1], x[0])[0]
-    quick = at_peak - (family.df + 1) / 2 * in_blocks(of_block, candidates, x.size)
+    at_peak = real.sum().astype(x.dtype) * family.log_terms(x[:1], x[0])[0]
+    cost = min(x.size, 2**15)  # However long x is, a block keeps enough candidates to fill the vectors.
+    quick = at_peak - (family.df + 1) / 2 * in_blocks(of_block, candidates, cost)
     # Under `vmap` a `cond` would run both branches; a loop can run zero times.
     return lax.while_loop(lambda state: state[1], term_by_term, (quick, ~jnp.isfinite(quick).all()))[0]
 

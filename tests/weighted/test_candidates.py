@@ -26,7 +26,7 @@ def coverage(intervals, truth=0):
 
 @pytest.mark.parametrize("candidates", ["auto", "leave_one_out", "bootstrap"])
 @pytest.mark.parametrize(
-    ("family", "law", "d"), [(Normal, "normal", 1), (Normal, "normal", 5), (Cauchy, "cauchy", 2)]
+    ("family", "law", "d"), [(Normal, "normal", 1), (Normal, "normal", 5), (Cauchy, "cauchy", 5)]
 )
 def test_default_intervals_are_honest(family, law, d, candidates, x64):
     samples = getattr(np.random.default_rng(0), f"standard_{law}")(
@@ -139,6 +139,16 @@ def test_the_gradient_of_a_refined_estimate_is_the_posterior_means(x64):
         ),
     ],
 )
-def test_maximum_likelihood_matches_scipy(family, log_density, start, x64):
+def test_maximum_likelihood_matches_scipy(family, log_density, start):
     best = optimize.minimize(lambda t: -log_density(X, t).sum(), start, method="Nelder-Mead", tol=1e-10).x
-    np.testing.assert_allclose(jax.jit(family.mle.__func__)(family, X), best.squeeze(), rtol=1e-5)
+    np.testing.assert_allclose(family.mle(X), best.squeeze(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("candidates", "expected"),
+    [("subsets", [0.90, 0.92]), ("leave_one_out", [0.20, 0.19]), ("bootstrap", [0.81, 0.79])],
+)
+def test_plain_weights_undercover_as_a_separate_simulation_found(candidates, expected, x64):
+    samples = np.random.default_rng(0).normal(size=(600, 50))
+    *_, intervals = replicate(Normal(), samples, candidates, corrected=False)
+    np.testing.assert_allclose(coverage(intervals, np.array([0, 1])), expected, atol=0.05)

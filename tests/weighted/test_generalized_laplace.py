@@ -84,6 +84,9 @@ def test_the_table_matches_scipy(x64):
 def test_known_densities(y, skew, cov, shape, expected):
     matrix = jaxel.log_likelihood_matrix([y], GeneralizedLaplace(shape, skew, cov), [np.zeros_like(y)])
     np.testing.assert_allclose(matrix, [[expected]], atol=1e-6)
+    assert GeneralizedLaplace(shape, skew, cov).log_density([y], np.zeros_like(y))[0] == pytest.approx(
+        matrix[0, 0], rel=1e-14
+    )
 
 
 def test_the_mode_moves_along_the_skew_for_a_large_shape():
@@ -109,6 +112,13 @@ def test_agreement_with_brute_force_in_any_unit(shape, skew, cov):
         result = jaxel.weighted_estimate(x * unit, GeneralizedLaplace(shape, skew * unit, cov * unit**2))
         np.testing.assert_allclose(result.weights, weights, atol=1e-10)
         np.testing.assert_allclose(result.estimate / unit, weights @ x, rtol=1e-9)
+
+
+def test_float32():
+    x, family = np.float32(np.random.default_rng(0).normal(size=40)), GeneralizedLaplace(1.7, 0.5)
+    result = jaxel.weighted_estimate(jnp.asarray(x), family)
+    assert result.estimate.dtype == jnp.float32
+    np.testing.assert_allclose(result.estimate, jaxel.weighted_estimate(x, family).estimate, atol=1e-4)
 
 
 def test_ties_are_scored_at_the_nearest_neighbour_whatever_the_unit():

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -61,7 +60,7 @@ class FamilyAnalysis(Analysis):
             quantities = {"estimate": result.estimate, "posterior_sd": sd, "lower": lower, "upper": upper}
             return Findings(names, quantities | {"ess": jnp.full(len(names), result.ess)}, result.status)
         if self.method == "mle":
-            estimate = jax.jit(type(self.family).mle)(self.family, x)
+            estimate = self.family.mle(x)
         elif list(self.family.unknowns(x.shape[1:])) == ["location"]:
             estimate = (jnp.mean if self.method == "mean" else jnp.median)(x, 0)
         else:
