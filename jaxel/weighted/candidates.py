@@ -14,7 +14,7 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxel.runtime import precision
-from jaxel.runtime.functions import Function
+from jaxel.runtime.functions import Function, traceable
 from jaxel.weighted.family import Candidates, Family, PerCandidate, Sample, in_blocks, usable_candidates
 from jaxel.weighted.optimise import climb
 
@@ -83,17 +83,15 @@ def _fits(x: Sample, fit: Callable, rule: Rule, key: PRNGKeyArray, shape: tuple[
         if rule.name == "leave_one_out":
             return jnp.arange(n - 1) + (jnp.arange(n - 1) >= i)
         own_key = jax.random.fold_in(key, i)
-        return (
-            jax.random.randint(own_key, (n,), 0, n, jnp.int32)
-            if rule.name == "bootstrap"
-            else _subset(own_key, n, size)
-        )
+        if rule.name == "bootstrap":
+            return jax.random.randint(own_key, (n,), 0, n, jnp.int32)
+        return _subset(own_key, n, size)
 
     items = jnp.arange(rule.count, dtype=jnp.int32)
     if rule.name == "leave_one_out":  # To place new candidates, a spread of the rows is enough.
         items = jnp.arange(0, n, math.ceil(n / rule.count) if rule.corrected else 1, dtype=jnp.int32)
     cost = 16 * x[0].size * (size if rule.name == "subsets" else n)
-    fits = in_blocks(jax.vmap(lambda i: jnp.asarray(fit(x[rows(i)]), x.dtype)), items, cost)
+    fits = in_blocks(jax.vmap(lambda i: fit(x[rows(i)])), items, cost)
     if fits.shape[1:] != shape:
         raise ValueError(f"fit must return a parameter of shape {shape}, not {fits.shape[1:]}")
     return fits
@@ -110,9 +108,8 @@ def _around_modes(
     modes, scales = jax.vmap(lambda start: climb(objective, start, jnp.diag(unit)))(starts)
     scales, p = math.sqrt(_WIDENING) * scales, starts.shape[1]
     log_volumes = jnp.linalg.slogdet(scales / unit[:, None])[1]
-    shares = 0.9 * jax.nn.softmax(
-        jnp.nan_to_num(jax.vmap(objective)(modes) + log_volumes, nan=-jnp.inf)
-    ) + 0.1 / len(starts)
+    log_masses = jnp.nan_to_num(jax.vmap(objective)(modes) + log_volumes, nan=-jnp.inf)
+    shares = 0.9 * jax.nn.softmax(log_masses) + 0.1 / len(starts)  # A mode's mass is only a guess.
 
     pairs, (normal_key, place_key) = -(-count // 2), jax.random.split(key)
     noise = jax.random.normal(normal_key, (pairs, p + _TAIL_DF), starts.dtype)
@@ -134,12 +131,12 @@ def _rough_candidates(
     x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tuple[int, ...]
 ) -> Candidates:
     """The whole sample's fit, then candidates from all over the sample, so that no mode is overlooked."""
-    fit = rule.fit or family.fit
+    fit = traceable(rule.fit or family.fit, shape)
     scouts = family.single_estimates(x[:: -(-len(x) // _SCOUTS)]) if rule.name == "auto" else None
     if scouts is None:
         name = "subsets" if rule.name == "auto" else rule.name
         scouts = _fits(x, fit, dataclasses.replace(rule, name=name, count=_SCOUTS), key, shape)
-    return jnp.concatenate([jnp.asarray(fit(x), x.dtype)[None], scouts])
+    return jnp.concatenate([fit(x)[None], scouts])
 
 
 def propose(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tuple[int, ...]) -> Proposal:
@@ -151,7 +148,7 @@ def propose(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tup
     """
     fit_key, draw_key = jax.random.split(key)
     if rule.name == "subsets" or (rule.name != "auto" and not rule.corrected):
-        return Proposal(_fits(x, rule.fit or family.fit, rule, fit_key, shape))
+        return Proposal(_fits(x, traceable(rule.fit or family.fit, shape), rule, fit_key, shape))
 
     # Only the weights carry derivatives: the candidates are a fixed importance sample.
     x, family, rule = lax.stop_gradient((x, family, rule))

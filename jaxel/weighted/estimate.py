@@ -1,5 +1,6 @@
 """`jaxel.weighted_estimate`."""
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -109,10 +110,8 @@ def _weigh_now(x: Array, family: Family, source: Rule | Array, key: Any, shape: 
         raise ValueError(verdict.message)
     _warn(result, family.is_unbounded(x.shape[1:]) and len(np.unique(np.asarray(x), axis=0)) < rows)
     kept = len(result.weights) * rows // len(padded) if is_single else len(result.weights)
-    fields = [result.estimate[()], result.sd[()], result.ess[()], result.collapsed[()]]
-    return WeightedEstimate(
-        *fields, result.candidates[:kept], result.weights[:kept], result.status[()], result.names
-    )  # type: ignore[call-arg]
+    trimmed = dataclasses.replace(result, candidates=result.candidates[:kept], weights=result.weights[:kept])
+    return jax.tree.map(lambda field: field[()], trimmed)
 
 
 def _rule(
@@ -166,7 +165,7 @@ def weighted_estimate(
             candidate to a row. `"auto"` is `"single"` for one parameter or an unbounded density, and
             otherwise draws candidates around the likelihood's modes.
         key: An integer seed or a JAX key, for random candidates.
-        fit: `fit(rows)` makes a candidate, using `jax.numpy`. The default is the family's own.
+        fit: `fit(rows)` makes a candidate, in JAX or, more slowly, in NumPy. The default is the family's own.
         num_candidates: How many random candidates to make.
         subset_size: By default 2, or the fewest rows that determine θ.
         corrected: Leave-one-out and bootstrap fits have already seen the data, so weighting them plainly
@@ -184,4 +183,7 @@ def weighted_estimate(
         source = checked_candidates(candidates, shape)
     if precision.is_traced(x, family, source, key):
         return precision.call(functools.partial(_weigh, shape=shape), x, family, source, key, len(x))
-    return precision.call(functools.partial(_weigh_now, shape=shape), x, family, source, key)
+    try:
+        return precision.call(functools.partial(_weigh_now, shape=shape), x, family, source, key)
+    except jax.errors.UnexpectedTracerError:  # A user's density closes over a traced value.
+        return _weigh(jnp.asarray(x), family, source, key, len(x), shape)

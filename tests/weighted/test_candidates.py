@@ -64,6 +64,16 @@ def test_candidates_are_a_users_fits_to_the_right_rows():
     assert stats.chisquare(counts).pvalue > 0.001
 
 
+def test_a_fit_written_in_numpy_keeps_float64_and_refuses_gradients():
+    def estimate(x):
+        return jaxel.weighted_estimate(x, Normal(), "leave_one_out", fit=stats.norm.fit, corrected=False)
+
+    expected = [stats.norm.fit(np.delete(X, i)) for i in range(50)]
+    np.testing.assert_allclose(estimate(X).candidates, expected, rtol=1e-14)
+    with pytest.raises(ValueError, match="cannot be differentiated"):
+        jax.grad(lambda x: estimate(x).estimate[0])(X)
+
+
 @pytest.mark.parametrize(
     "family",
     [Normal(), families.FromDistribution(lambda t: dist.Normal(*t), [0.0, 1.0], positive=[False, True])],

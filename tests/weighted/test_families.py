@@ -245,6 +245,14 @@ def test_gradients_in_the_data_and_the_scale(family, law, shift, x64):
     )
 
 
+def test_a_users_density_may_close_over_a_traced_value():
+    def estimate(shift):
+        family = families.FromDensity(lambda x, t: -((x - t - shift) ** 2), 0.0, lambda x: x - shift)
+        return jaxel.weighted_estimate([0.1, 0.5, 0.7], family).estimate
+
+    np.testing.assert_allclose(jax.grad(estimate)(2.0), -1, rtol=1e-4)
+
+
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "gradient"])
 def test_the_matrix_is_never_stored(transform, x64):
     n = 100_000
