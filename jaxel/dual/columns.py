@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxel.dual.rows import Flag, PerProblem, PerRow, Reduced, Rows
+from jaxel.dual.rows import Flag, PerProblem, PerRow, Reduced, Rows, relative_pivot
 from jaxel.runtime.reductions import GROUP, reduce_together
 
 MAX_UNROLLED = 8
@@ -75,7 +75,8 @@ class Columns(Rows):
             for k in range(j + 1, q):
                 solution[j] -= matrix[j, k] * solution[k]
             solution[j] *= reciprocals[j]
-        return solution, functools.reduce(jnp.minimum, [matrix[j, j] / upper[j, j] for j in range(q)]), None
+        pivots = [relative_pivot(matrix[j, j], upper[j, j]) for j in range(q)]
+        return solution, functools.reduce(jnp.minimum, pivots), None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
-from jaxel.dual.rows import Flag, PerProblem, PerRow, Rows
+from jaxel.dual.rows import Flag, PerProblem, PerRow, Rows, relative_pivot
 from jaxel.runtime.reductions import reduce_together
 
 
@@ -86,5 +86,5 @@ class Matrix(Rows):
     def solve(system: list[Array]) -> tuple[Float[Array, "q *problems"], PerProblem, Array]:
         moments, lower = system
         direction = _for_each(lambda lower, moments: cho_solve((lower, True), moments), lower, moments)
-        pivots = jnp.diagonal(lower, axis1=-2, axis2=-1) ** 2 / (lower**2).sum(-1)
+        pivots = relative_pivot(jnp.diagonal(lower, axis1=-2, axis2=-1) ** 2, (lower**2).sum(-1))
         return jnp.moveaxis(direction, -1, 0), pivots.min(-1), lower

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 PerRow = Float[Array, "..."]
@@ -15,6 +16,14 @@ Vector = Any
 """One number per moment and problem: a list of per-problem arrays, or one array of shape (q, problems)."""
 
 Reduced = TypeVar("Reduced")
+
+
+def relative_pivot(pivot: Array, diagonal: Array) -> Array:
+    """0 near either end of the floating-point range, where XLA flushes products and reciprocals to zero."""
+    info = jnp.finfo(diagonal.dtype)
+    smallest = float(info.tiny) / float(info.eps) ** 2
+    in_range = (diagonal > smallest) & (diagonal < 1 / smallest)
+    return jnp.where(in_range, pivot / diagonal, jnp.zeros_like(pivot))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -66,6 +66,16 @@ def _as_numbers(cells: pd.Series, comma_may_be_decimal: bool) -> pd.Series:
     return numbers
 
 
+def _refuse_decorated_numbers(cells: pd.Series) -> None:
+    """Left as text, prices such as $1,200.50 would become a factor."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return
+    decorated = cells.str.fullmatch("[-+(]?[$€£¥]? ?-?[0-9][0-9., \u00a0]*[%$€£¥)]?", na=False)
+    if decorated.mean() > 0.5:
+        line = decorated.idxmax()
+        raise ValueError(f"column {cells.name!r} has {cells[line]!r} on line {line}. Save numbers as 1234.5")
+
+
 def _refuse_totals(frame: pd.DataFrame) -> None:
     numbers = frame.select_dtypes("number")
     if len(numbers) > 5 and not numbers.empty:
@@ -108,5 +118,7 @@ def read_table(path: Path, wanted: Collection[str], only_wanted: bool) -> pd.Dat
         for name, i in places.items()
     }
     frame = pd.DataFrame({name: _as_numbers(cells, separator != ",") for name, cells in columns.items()})
+    for name in wanted:
+        _refuse_decorated_numbers(frame[name])
     _refuse_totals(frame)
     return frame.reset_index(drop=True)

@@ -49,6 +49,19 @@ def test_units_maps_and_repeated_columns_change_nothing(method):
     np.testing.assert_allclose(repeated.log_ratio, expected, rtol=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("q", "dtype", "reach"), [(3, np.float64, 160), (9, np.float64, 160), (3, np.float32, 22)]
+)
+def test_units_whose_squares_are_at_the_ends_of_the_range(q, dtype, reach):
+    g, exponents = skewed(60, q), np.linspace(reach - 10, reach, 200)
+    batch = np.tile(g, (400, 1, 1))
+    batch[..., 1] *= 10 ** np.r_[exponents, -exponents][:, None]
+    s = jaxel.solve(batch if dtype is np.float64 else jnp.asarray(batch), "etel")
+    np.testing.assert_allclose(
+        s.log_ratio, root_log_ratio(g, "etel"), rtol=1e-9 if dtype is np.float64 else 1e-4
+    )
+
+
 def test_shares_that_sum_to_one_only_after_rounding_lose_a_rank():
     shares = np.random.default_rng(0).dirichlet(np.ones(3), 30)
     s = jaxel.solve(shares - [0.3, 0.3, 0.4])

@@ -38,6 +38,7 @@ def test_a_lone_column_with_decimal_commas(tmp_path):
         (CLEAN + "1,5,20\n", "line 4 has more cells"),
         ("cost;age\n1,234;30\n5,678;41\n", "decimals or thousands"),
         ("cost,age\n" + "1,2\n" * 6 + "6,12\n", "line 8 is the total"),
+        ("cost,age\n$1.5,30\n$2,41\n", "on line 2. Save numbers as"),
         ("cost,age,age\n1,2,3\n", "two columns"),
     ],
 )
