@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxel.runtime import precision
 from jaxel.runtime.functions import Function, traceable
 from jaxel.weighted.family import Candidates, Family, PerCandidate, Sample, in_blocks, usable_candidates
-from jaxel.weighted.optimise import climb
+from jaxel.weighted.optimise import Coordinates, climb
 
 RULES = ("auto", "single", "subsets", "leave_one_out", "bootstrap")
 
@@ -37,21 +37,6 @@ class Rule(eqx.Module):
 class Proposal(NamedTuple):
     candidates: Candidates
     log_prior: PerCandidate | float = 0.0
-
-
-class _Coordinates(NamedTuple):
-    """Flat, unbounded coordinates for θ: the logarithm of each entry that must be positive."""
-
-    positive: np.ndarray
-    shape: tuple[int, ...]
-
-    def free(self, candidates: Candidates) -> Float[Array, "m p"]:
-        flat = candidates.reshape(len(candidates), -1)
-        return jnp.where(self.positive, jnp.log(jnp.where(self.positive, flat, 1)), flat)
-
-    def natural(self, free: Float[Array, "*m p"]) -> Array:
-        flat = jnp.where(self.positive, jnp.exp(jnp.where(self.positive, free, 0)), free)
-        return flat.reshape(free.shape[:-1] + self.shape)
 
 
 def product_grid(*axes: Any) -> Candidates:
@@ -152,7 +137,7 @@ def propose(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tup
 
     # Only the weights carry derivatives: the candidates are a fixed importance sample.
     x, family, rule = lax.stop_gradient((x, family, rule))
-    coordinates = _Coordinates(family.positive(x.shape[1:]), shape)
+    coordinates = Coordinates(family.positive(x.shape[1:]), shape)
     usable, free = usable_candidates(coordinates.free(_rough_candidates(x, family, rule, fit_key, shape)))
     heights = family.log_likelihoods(x, jnp.ones(len(x), bool), coordinates.natural(free))
     ranked = jnp.argsort(-jnp.where(usable & ~jnp.isnan(heights), heights, -jnp.inf))

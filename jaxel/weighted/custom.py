@@ -22,7 +22,7 @@ from jaxel.weighted.family import (
     known,
     without_own_term,
 )
-from jaxel.weighted.optimise import maximise, maximise_scalar
+from jaxel.weighted.optimise import Coordinates, maximise, maximise_scalar
 
 
 class FromDensity(Family):
@@ -75,12 +75,10 @@ class FromDensity(Family):
                 lambda theta: self.log_terms(x, theta).sum(), jnp.stack([jnp.median(x), init])
             )
 
-        def natural(free: Parameter) -> Parameter:
-            return jnp.where(positive, jnp.exp(jnp.where(positive, free, 0)), free)
-
-        start = jnp.where(positive, jnp.log(jnp.where(positive, init, 1)), init)
-        unit = jnp.where(positive | (init == 0), 1, abs(init)) / 10
-        return natural(maximise(lambda free: self.log_terms(x, natural(free)).sum(), start, unit))
+        coordinates = Coordinates(positive, init.shape)
+        start, unit = coordinates.free(init[None])[0], jnp.where(positive | (init == 0), 1, abs(init)) / 10
+        best = maximise(lambda free: self.log_terms(x, coordinates.natural(free)).sum(), start, unit)
+        return coordinates.natural(best)
 
     def single_estimates(self, x: Sample) -> Candidates | None:
         if self.single_estimate is not None:

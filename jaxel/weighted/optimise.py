@@ -1,6 +1,7 @@
 """Numerical maximisers, for families whose estimates have no closed form."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,21 @@ from jaxtyping import Array, Float
 _BISECTIONS = 100
 _CLIMBS = 20
 _STEP_LENGTHS = np.array([0, 1, 4, 16, 1 / 2, 1 / 4, 1 / 16, 1 / 256])
+
+
+class Coordinates(NamedTuple):
+    """Flat, unbounded coordinates for θ: the logarithm of each entry that must be positive."""
+
+    positive: np.ndarray
+    shape: tuple[int, ...]
+
+    def free(self, candidates: Float[Array, "m *shape"]) -> Float[Array, "m p"]:
+        flat = candidates.reshape(len(candidates), -1)
+        return jnp.where(self.positive, jnp.log(jnp.where(self.positive, flat, 1)), flat)
+
+    def natural(self, free: Float[Array, "*m p"]) -> Array:
+        flat = jnp.where(self.positive, jnp.exp(jnp.where(self.positive, free, 0)), free)
+        return flat.reshape(free.shape[:-1] + self.shape)
 
 
 def _finite_or_lowest(values: Array) -> Array:
