@@ -17,6 +17,7 @@ from jaxel.dual.newton import UNDECIDED
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.models import data as tables
 from jaxel.models import parameters
+from jaxel.models.traits import Traits
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_finite, check_row_multipliers
 from jaxel.runtime.functions import Function
@@ -37,30 +38,6 @@ class Observations:
     counts: Float[AnyArray, " n"] | None
     sampling_weights: Float[AnyArray, " n"] | None
     cluster: Int[AnyArray, " n"] | None
-
-
-class Traits(NamedTuple):
-    """What is known about a model beforehand. Each saves work or sharpens a message."""
-
-    smooth: bool | None = None
-    """Whether derivatives describe how the moments move. None means that `fit` must find out."""
-
-    unique_root: bool = False
-    """If there are as many moments as parameters, Newton's method finds their root if they have one."""
-
-    convex: bool = False
-    """The statistic has no second local minimum on any line."""
-
-    init_is_estimate: bool = False
-
-    has_rows: bool = True
-    """If not, `root` is all there is to the likelihood, and `rows` serve only for a first estimate."""
-
-    instruments: Callable[[PyTree], Float[Array, "n q"]] | None = None
-    """Of the data. Their cross product weighs the first step of GMM."""
-
-    diagnose: Callable[["Model"], None] | None = None
-    """Called when no estimate is found. It raises a `ValueError` if it can tell why."""
 
 
 class _Description(NamedTuple):
