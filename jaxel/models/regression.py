@@ -1,7 +1,6 @@
 """Linear and generalised linear regression."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,10 +11,13 @@ from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
 
 from jaxel.dual.basis import product
+from jaxel.models.data import as_vector
 from jaxel.models.design import Basis, conditioned, read_design
 from jaxel.models.model import Model
-from jaxel.runtime.checks import suggestion
-from jaxel.runtime.precision import is_traced
+from jaxel.runtime.checks import check_row_multipliers, suggestion
+from jaxel.runtime.precision import as_numbers, is_traced
+
+_WHOLE = 1e-6  # A response this near a whole number is one, but for rounding.
 
 
 class _Family(NamedTuple):
@@ -28,6 +30,9 @@ class _Family(NamedTuple):
     lowest: float = -np.inf
     highest: float = np.inf
     has_dispersion: bool = False
+
+    remedy_for_averages: str | None = None
+    """For a family of whole numbers: how to give responses that are averages of them."""
 
 
 def _logit(y: Array, index: Array) -> Array:
@@ -44,13 +49,22 @@ def _shrunk_log(y: np.ndarray) -> np.ndarray:
     return np.log((y + (y.mean() or 1)) / 2)
 
 
-_BINOMIAL = _Family(_logit, lambda y: 4 * y - 2, 0, 1)
-_POISSON = _Family(lambda y, index: y - jnp.exp(index), _shrunk_log, 0)
+_FOR_PROPORTIONS = (
+    "If it is a proportion of that many trials, give each group two rows: one with response 1 and the "
+    "successes as its count, and one with response 0 and the failures. Or give the trials as "
+    "sampling_weights, which makes each group one observation"
+)
+_FOR_RATES = (
+    "If it is a rate over that much exposure, give the exposure as sampling_weights, or make the number of "
+    "events the response and the log of the exposure the offset"
+)
+_BINOMIAL = _Family(_logit, lambda y: 4 * y - 2, 0, 1, remedy_for_averages=_FOR_PROPORTIONS)
+_POISSON = _Family(lambda y, index: y - jnp.exp(index), _shrunk_log, 0, remedy_for_averages=_FOR_RATES)
 FAMILIES = {
     "gaussian": _Family(lambda y, index: y - index, lambda y: y),
     "binomial": _BINOMIAL,
     "logit": _BINOMIAL,
-    "probit": _Family(_probit, lambda y: 2.5 * y - 1.25, 0, 1),
+    "probit": _BINOMIAL._replace(residual=_probit, rough_link=lambda y: 2.5 * y - 1.25),
     "poisson": _POISSON,
     "quasipoisson": _POISSON._replace(has_dispersion=True),
     "gamma": _Family(lambda y, index: y * jnp.exp(-index) - 1, _shrunk_log, 0),
@@ -73,31 +87,36 @@ class ResidualMoments:
         return z * product(residual[None], jnp.ones((1, len(z)), residual.dtype)), *pearson
 
 
-@functools.cache
-def _separation_check(family: str) -> Callable[[Model], None]:
-    return functools.partial(_refuse_separation, FAMILIES[family])
+@dataclasses.dataclass(frozen=True)
+class _SeparationCheck:
+    """Looks for the sparsest direction that moves responses at an end of their range, and no others.
 
+    It is compared and pickled by its range, so a model that has been loaded reuses compiled code.
+    """
 
-def _refuse_separation(family: _Family, model: Model) -> None:
-    """Looks for the sparsest direction that moves responses at an end of their range, and no others."""
-    from scipy.optimize import linprog
+    lowest: float
+    highest: float
 
-    present = np.asarray(model.row_weights(float)) > 0
-    y, x = np.asarray(model.data["y"])[present], np.asarray(model.data["x"])[present]
-    side = (y == family.highest) * 1.0 - (y == family.lowest)
-    signed = np.c_[x, -x] / np.tile(np.linalg.norm(x, axis=0), 2)
-    at_an_end = side[side != 0, None] * signed[side != 0]
-    equal = np.vstack([signed[side == 0], at_an_end.sum(0)])
-    found = linprog(
-        np.ones(signed.shape[1]), -at_an_end, np.zeros(len(at_an_end)), equal, np.r_[0 * equal[1:, 0], 1]
-    )
-    if found.status == 0:
-        shares = abs(np.subtract(*found.x.reshape(2, -1)))
-        culprits = ", ".join(repr(model.names[int(k)]) for k in np.flatnonzero(shares > 1e-7 * shares.max()))
-        raise ValueError(
-            f"separation: {culprits} can predict some responses perfectly, so no finite estimate exists. "
-            "Remove a regressor, merge its levels, or remove those rows"
+    def __call__(self, model: Model) -> None:
+        from scipy.optimize import linprog
+
+        present = np.asarray(model.row_weights(float)) > 0
+        y, x = np.asarray(model.data["y"])[present], np.asarray(model.data["x"])[present]
+        side = (y == self.highest) * 1.0 - (y == self.lowest)
+        signed = np.c_[x, -x] / np.tile(np.linalg.norm(x, axis=0), 2)
+        at_an_end = side[side != 0, None] * signed[side != 0]
+        equal = np.vstack([signed[side == 0], at_an_end.sum(0)])
+        found = linprog(
+            np.ones(signed.shape[1]), -at_an_end, np.zeros(len(at_an_end)), equal, np.r_[0 * equal[1:, 0], 1]
         )
+        if found.status == 0:
+            shares = abs(np.subtract(*found.x.reshape(2, -1)))
+            culprits = np.flatnonzero(shares > 1e-7 * shares.max())
+            raise ValueError(
+                f"separation: {', '.join(repr(model.names[int(k)]) for k in culprits)} can predict some "
+                "responses perfectly, so no finite estimate exists. Remove a regressor, merge its levels, "
+                "or remove those rows"
+            )
 
 
 def _check_response(y: Any, family: str) -> None:
@@ -107,6 +126,27 @@ def _check_response(y: Any, family: str) -> None:
         raise ValueError(
             f"a {family} response must be {allowed}, but row {outside.argmax()} has {y[outside.argmax()]:g}"
         )
+
+
+def _checked_counts(y: Any, counts: Any, family: str) -> Any:
+    """Refuses an average that is counted as many identical rows, which would hide the variation within it.
+
+    Under a trace its count becomes NaN, so that the result has a failed status.
+    """
+    if counts is None or (remedy := FAMILIES[family].remedy_for_averages) is None:
+        return counts
+    check_row_multipliers(counts := as_numbers(counts, "counts"), "counts", len(y))
+    counts = as_vector(counts, "counts")
+    averaged = (abs(y - y.round()) > _WHOLE) & (counts > 1)
+    if is_traced(averaged):
+        return jnp.where(averaged, jnp.nan, counts)
+    if averaged.any():
+        row = int(averaged.argmax())
+        raise ValueError(
+            f"row {row} has the {family} response {y[row]:g} and the count {counts[row]:g}, but counts "
+            f"stand for identical rows. {remedy}. If the rows really are identical, repeat them"
+        )
+    return counts
 
 
 def regression(
@@ -139,6 +179,7 @@ def regression(
         raise ValueError("the formula has instruments in brackets; give it to jaxel.models.iv")
     y, (x, names), offset = design.response, design.regressors, design.per_row["offset"]
     _check_response(y, family)
+    design.per_row["counts"] = _checked_counts(y, design.per_row["counts"], family)
 
     basis, init = None, np.zeros(len(names))
     if not design.is_traced:
@@ -149,4 +190,5 @@ def regression(
         init, names = np.append(init, 1), [*names, "dispersion"]
     columns = {"y": y, "x": x, "z": conditioned(x, basis), "offset": offset}
     model = design.model(ResidualMoments(family), columns, init, names, options)
-    return model.knowing(diagnose=None if family == "gaussian" else _separation_check(family))
+    separation = _SeparationCheck(FAMILIES[family].lowest, FAMILIES[family].highest)
+    return model.knowing(diagnose=None if family == "gaussian" else separation)

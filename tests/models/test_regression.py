@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import statsmodels.formula.api as smf
 
 import jaxel
 from jaxel.models import regression
+from jaxel.models.regression import FAMILIES
 from tests.oracles import root_log_ratio
 
 RNG = np.random.default_rng(0)
@@ -97,3 +100,56 @@ def test_powers_of_whole_numbers_do_not_overflow():
     x = np.arange(1, 30) * 100_000
     model = jaxel.models.regression("y ~ 0 + I(x**4) + x:z", {"y": x % 7, "x": x, "z": (x * 10**8)[::-1]})
     np.testing.assert_allclose(model.data["x"], np.c_[(x * 1.0) ** 4, x * 1e8 * x[::-1]])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_pickles_and_keeps_its_compiled_code(family):
+    model = regression("y ~ x", FRAME.assign(y=1.0 * (FRAME.y > 3)), family)
+    loaded = pickle.loads(pickle.dumps(model))
+    assert jax.tree.structure(loaded) == jax.tree.structure(model)
+    jax.tree.map(np.testing.assert_array_equal, loaded, model)
+
+
+DOSES = pd.DataFrame(
+    {"x": np.arange(6.0), "trials": [30, 25, 40, 30, 20, 35], "events": [0, 5, 9, 17, 14, 35]}
+)
+DOSES["y"] = DOSES.events / DOSES.trials
+
+
+@pytest.mark.parametrize(
+    ("family", "remedy"), [("logit", "two rows"), ("probit", "two rows"), ("quasipoisson", "offset")]
+)
+def test_an_average_with_its_size_as_the_count_is_refused(family, remedy):
+    with pytest.raises(ValueError, match=f"row 1 has the {family} response 0.2 and the count 25.*{remedy}"):
+        regression("y ~ x", DOSES, family, counts="trials")
+
+
+def test_the_remedies_for_averages_give_the_right_likelihoods():
+    x, beta = np.c_[np.ones(6), DOSES.x], np.array([-3.0, 1.1])
+    chance = 1 / (1 + np.exp(-x @ beta))
+    split = pd.concat([DOSES.assign(y=1, k=DOSES.events), DOSES.assign(y=0, k=DOSES.trials - DOSES.events)])
+    single_trials = np.vstack([x * (1 - chance)[:, None], x * -chance[:, None]]).repeat(split.k, 0)
+    found = regression("y ~ x", split, "logit", counts="k").log_ratio(beta)
+    np.testing.assert_allclose(found, root_log_ratio(single_trials))
+
+    beta = np.array([-2.3, 0.47])
+    expected = root_log_ratio(x * (DOSES.events - DOSES.trials * np.exp(x @ beta)).to_numpy()[:, None])
+    for formula, option in (
+        ("y ~ x", {"sampling_weights": "trials"}),
+        ("events ~ x", {"offset": np.log(DOSES.trials)}),
+    ):
+        np.testing.assert_allclose(regression(formula, DOSES, "poisson", **option).log_ratio(beta), expected)
+
+
+def test_traced_proportions_with_counts_have_no_likelihood():
+    x, counts = np.c_[np.ones(6), DOSES.x], DOSES.trials.to_numpy()
+    responses = np.stack([DOSES.y, [0, 1, 0, 1, 0, 1]])
+    found = jax.vmap(lambda y: regression(y, x, "logit", counts=counts).log_ratio(jnp.zeros(2)))(responses)
+    expected = root_log_ratio((x * (responses[1] - 0.5)[:, None]).repeat(counts, 0))
+    np.testing.assert_allclose(found, [np.nan, expected], rtol=1e-4)
+
+
+def test_fractional_responses_without_counts_are_valid():
+    x, beta = np.c_[np.ones(6), DOSES.x], np.array([-3.0, 1.1])
+    expected = root_log_ratio(x * (DOSES.y.to_numpy() - 1 / (1 + np.exp(-x @ beta)))[:, None])
+    np.testing.assert_allclose(regression("y ~ x", DOSES, "logit").log_ratio(beta), expected)
