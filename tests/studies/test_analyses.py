@@ -185,3 +185,24 @@ def test_a_posterior_is_calibrated_when_the_truth_comes_from_its_prior(run):
     right, sd, wrong, _ = run(config(*analyses, data=data, n=100, replications=300, truth=None))["value"]
     assert right < stats.kstwo.ppf(0.999, 300) < 0.5 < wrong
     assert sd == pytest.approx(200**-0.5, rel=0.03)
+
+
+def test_coverage_and_length_describe_one_interval(run, folder):
+    """With weak instruments the test's set has gaps, which the interval fills."""
+    analysis = 'model = "iv"\nparameter = "x"\nmeasures = ["coverage", "size", "lower", "upper"]'
+    data = 'design = "weak_iv"\ninstruments = 1\nconcentration = 0.5\nendogeneity = 0.9'
+    run(config(f"{analysis}\nlevel = 0.8", data=data, n=50, replications=60, truth=None))
+    rows = jaxel.load(folder).replications.query("`0/status` == 0")
+    covered, rejected, lower, upper = (
+        rows[f"0/x/{name}"] for name in ("covered", "rejected", "lower", "upper")
+    )
+    assert (covered == ((lower <= 1) & (upper >= 1))).all()
+    assert (covered & rejected).any()
+
+
+def test_a_one_sided_test_has_a_one_sided_interval(write_config):
+    analysis = 'model = "mean"\nalternative = "greater"\nmeasures = ["lower", "upper"]'
+    x, values = replayed(write_config, config(analysis, data='distribution = "Normal"', n=20))
+    lower, upper = values["0"]
+    assert (lower < x.mean(), upper) == (True, np.inf)
+    np.testing.assert_allclose(-2 * root_log_ratio(x[:, None] - lower), stats.norm.ppf(0.95) ** 2, rtol=1e-6)

@@ -203,11 +203,11 @@ class Analysis(abc.ABC):
         if quantity == "length" and has_ends:
             return given["upper"] - given["lower"]
         if quantity == "covered" and has_ends:
-            return _contains(given["lower"], given["upper"], self.truth(target))
+            return contains(given["lower"], given["upper"], self.truth(target))
         if quantity == "rejected" and "p_value" in given:
-            return _contains(given["p_value"], 1, self.alpha)
+            return contains(given["p_value"], 1, self.alpha)
         if quantity == "rejected" and has_ends:
-            return 1 - _contains(given["lower"], given["upper"], self.null(target))
+            return 1 - contains(given["lower"], given["upper"], self.null(target))
         return None
 
     def _numbers(self, found: Findings, quantity: str) -> dict[str, Any]:
@@ -256,7 +256,7 @@ def worst(statuses: Sequence[Any]) -> Any:
     return numpy.where((codes == UNDECIDED).any(), UNDECIDED, codes.max())
 
 
-def _contains(lower: Any, upper: Any, value: Any) -> Any:
+def contains(lower: Any, upper: Any, value: Any) -> Any:
     numpy = numpy_for(lower, upper, value)
     return numpy.where(numpy.isnan(lower) | numpy.isnan(upper), np.nan, (lower <= value) & (value <= upper))
 

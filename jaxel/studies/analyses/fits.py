@@ -19,7 +19,7 @@ from jaxel.inference.result import Fit
 from jaxel.inference.testing import hypothesis_test, overidentification_test
 from jaxel.runtime.precision import AnyArray, is_traced
 from jaxel.runtime.status import Status
-from jaxel.studies.analyses.base import Findings, Target, worst
+from jaxel.studies.analyses.base import Findings, Target, contains, worst
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel, contrast_slopes, contrast_value
 from jaxel.studies.analyses.wald import accepts, wald_findings
 from jaxel.studies.settings import Table, choice
@@ -39,7 +39,7 @@ class _FitSettings(ModelSettings, kw_only=True):
 
 
 class FitAnalysis(OfModel):
-    """Coverage is that of the test at the truth, which costs far less than finding the interval's ends."""
+    """Coverage is that of the test at the truth, unless the ends are found too, which costs far more."""
 
     def configure(self, table: Table) -> Any:
         settings = self.read_model(table, _FitSettings)
@@ -107,6 +107,38 @@ class FitAnalysis(OfModel):
             found = jax.tree.map(lambda *fields: jnp.stack(fields), *parts)
         return {name: field.T for name, field in found.items()}
 
+    def _sets(
+        self, fitted: Fitted, calibration: Calibration, target: Target, contrasts: Contrasts
+    ) -> Findings:
+        """Each entry's set, whose length and coverage leave out the gaps between its pieces."""
+        sets = [
+            np.reshape(pieces(fitted, one, self.level, calibration, True), (-1, 2))
+            for one in each_entry(contrasts)
+        ]
+        quantities = {
+            "length": np.array([np.diff(one).sum() for one in sets]),
+            "lower": np.array([one.min(initial=np.inf) for one in sets]),
+            "upper": np.array([one.max(initial=-np.inf) for one in sets]),
+        }
+        if self.needs("covered"):
+            truths = zip(sets, self.truth(target), strict=True)
+            quantities["covered"] = np.array([contains(*one.T, truth).any() for one, truth in truths])
+        return Findings(target, quantities)
+
+    def _intervals(
+        self, fitted: Fitted, calibration: Calibration, target: Target, contrasts: Contrasts
+    ) -> Findings:
+        """Each entry's interval. It fills any gaps in the test's set, so it may cover a rejected value."""
+        side = "two-sided" if self.settings.simultaneous else self.alternative
+        level = self.level if side == "two-sided" else 1 - 2 * self.alpha
+        ends, _, status = intervals(fitted, contrasts, level, calibration, self.settings.simultaneous)
+        lower = jnp.where(side == "less", -jnp.inf, ends[:, 0])
+        upper = jnp.where(side == "greater", jnp.inf, ends[:, 1])
+        quantities = {"lower": lower, "upper": upper}
+        if self.needs("covered"):
+            quantities["covered"] = contains(lower, upper, self.truth(target))
+        return Findings(target, quantities, status)
+
     def _by_ratio(
         self, fitted: Fitted, calibration: Calibration, target: Target, contrasts: Contrasts, each: bool
     ) -> Findings:
@@ -115,22 +147,16 @@ class FitAnalysis(OfModel):
         joint: dict[str, Any] = {}
         statuses: list[Any] = [Status.CONVERGED]
         by_ends = settings.simultaneous and self.needs("covered")
-        if self.finds_sets:
-            sets = [
-                np.reshape(pieces(fitted, one, self.level, calibration, True), (-1, 2))
-                for one in each_entry(contrasts)
-            ]
-            quantities["length"] = np.array([np.diff(one).sum() for one in sets])
-            quantities["lower"] = np.array([one.min(initial=np.inf) for one in sets])
-            quantities["upper"] = np.array([one.max(initial=-np.inf) for one in sets])
-        elif self.needs(*_ENDS) or by_ends:
-            ends, _, status = intervals(fitted, contrasts, self.level, calibration, settings.simultaneous)
-            quantities["lower"], quantities["upper"] = ends.T
-            statuses.append(status)
+        if self.needs(*_ENDS) or by_ends:
+            ends = (self._sets if self.finds_sets else self._intervals)(
+                fitted, calibration, target, contrasts
+            )
+            quantities |= ends.quantities
+            statuses.append(ends.status)
             if by_ends:
-                joint["covered"] = (
-                    (ends[:, 0] <= (truth := self.truth(target))) & (truth <= ends[:, 1])
-                ).all()
+                joint["covered"] = quantities.pop("covered").min()
+            elif not each:
+                quantities.pop("covered", None)
 
         of_null = list(filter(self.needs, ["rejected", "p_value"]))
         if settings.overidentification and of_null:
@@ -139,16 +165,20 @@ class FitAnalysis(OfModel):
             test = overidentification_test(fitted, settings.overidentification, calibration)
             joint["p_value"], of_null = test.p_value, []
             statuses.append(test.status)
-        rows = {"covered": 0} if self.needs("covered") and not by_ends else {}
+        has_joint_test = k > 1 and self.alternative == "two-sided"
+        is_covered_by_test = not by_ends and (has_joint_test or "covered" not in quantities)
+        rows = {"covered": 0} if self.needs("covered") and is_covered_by_test else {}
         values = [self.truth(target)] if rows else []
         if of_null and (settings.null is not None or not rows or "power" in " ".join(self.measures)):
             values.append(self.null(target))
         rows |= dict.fromkeys(of_null, len(values) - 1)
-        asks = [(quantities, k > 1)] * each + [(joint, False)] * (k > 1 and self.alternative == "two-sided")
+        asks = [(quantities, k > 1)] * each + [(joint, False)] * has_joint_test
         for results, separately in asks if values else []:
             stacked = jnp.stack(values) if is_traced(values) else np.stack(values)
             found = self._tests(fitted, calibration, contrasts, stacked, separately)
-            results |= {quantity: found[quantity][row] for quantity, row in rows.items()}
+            results |= {
+                quantity: found[quantity][row] for quantity, row in rows.items() if quantity not in results
+            }
             statuses.append(found["status"])
         return Findings(target, quantities, worst(statuses), joint)
 
