@@ -6,8 +6,14 @@ from typing import Any
 
 import pandas as pd
 
+from jaxel.studies.measures import LARGEST_PARETO_K, LARGEST_RHAT, UNMIXED
+
 DOMINATED = "†"
 
+_TROUBLES = {
+    "failures": "leave out the failures",
+    UNMIXED: f"include unmixed posteriors (R-hat above {LARGEST_RHAT} or Pareto k above {LARGEST_PARETO_K})",
+}
 _MARKDOWN = str.maketrans(
     {sign: f"\\{sign}" for sign in "\\`*_[]|$~"} | {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 )
@@ -29,6 +35,8 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 def _with_error(value: float, mcse: float) -> str:
     """As many decimals as show two digits of the error."""
+    if math.isnan(value):
+        return "undefined"
     if not 0 < mcse < math.inf:
         return f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e9 else f"{value:#.4g}".rstrip(".")
     decimals = 1 - math.floor(math.log10(mcse))
@@ -37,27 +45,39 @@ def _with_error(value: float, mcse: float) -> str:
     return f"{value:.{max(decimals, 0)}f} ({mcse:.{max(decimals, 0)}f})"
 
 
+def _troubles(summary: pd.DataFrame) -> list[str]:
+    """The columns that count replications gone wrong, if any did."""
+    return [name for name in _TROUBLES if name in summary and summary[name].any()]
+
+
 def readable(summary: pd.DataFrame) -> tuple[pd.DataFrame, int]:
     """Text, with a column for each measure, and the number of columns of labels before those."""
     rows: dict[tuple, dict[str, str]] = {}
-    keys = list(summary.columns[: summary.columns.get_loc("measure")])
+    keys, troubles = list(summary.columns[: summary.columns.get_loc("measure")]), _troubles(summary)
     for record in summary.to_dict("records"):
         labels = tuple(str(record[key]) for key in keys)
         row = rows.setdefault(labels, dict(zip(keys, labels, strict=True)))
         text = _with_error(record["value"], record["mcse"]) + DOMINATED * record["dominated"]
         row[record["measure"]] = "failed" if record["failures"] == record["replications"] else text
-        row["failures"] = f"{record['failures']:,}"
-    failures = ["failures"] if summary["failures"].any() else []
-    return pd.DataFrame(rows.values())[[*keys, *summary["measure"].unique(), *failures]].fillna(""), len(keys)
+        row |= {name: f"{record[name]:,}" for name in troubles}
+    return pd.DataFrame(rows.values())[[*keys, *summary["measure"].unique(), *troubles]].fillna(""), len(keys)
 
 
 def caption(summary: pd.DataFrame) -> str:
     counts = sorted(summary["replications"].unique())
     runs = "One data set" if counts == [1] else f"{' or '.join(f'{n:,}' for n in counts)} replications a cell"
-    failed = "values leave out the failures" if summary["failures"].any() else "no failures"
-    warning = f" {DOMINATED} A few replications dominate, so trust neither the value nor its error."
-    warning = warning if summary["dominated"].any() else ""
-    return f"{runs}, {failed}. Monte Carlo standard errors are in brackets.{warning}"
+    verdict = " and ".join(_TROUBLES[name] for name in _troubles(summary))
+    sentences = [
+        f"{runs}, {f'values {verdict}' if verdict else 'no failures'}.",
+        "Monte Carlo standard errors are in brackets.",
+    ]
+    if summary["dominated"].any():
+        sentences.append(
+            f"{DOMINATED} A few replications dominate, so trust neither the value nor its error."
+        )
+    if summary["value"][summary["measure"] == "size_adjusted_power"].isna().any():
+        sentences.append("Size-adjusted power is undefined where p = 0 for too many true nulls.")
+    return " ".join(sentences)
 
 
 def _escaped(cells: Iterable[str], escapes: dict) -> list[str]:

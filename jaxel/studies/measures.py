@@ -11,7 +11,12 @@ from jaxel.studies.sums import Sums
 
 Rows = Float[np.ndarray, " replications"]
 
-FLAGS = ("covered", "rejected", "preferred")
+UNMIXED = "unmixed"
+"""The quantity that says whether a sampler's draws failed their diagnostic."""
+
+LARGEST_RHAT, LARGEST_PARETO_K = 1.05, 0.7
+
+FLAGS = ("covered", "rejected", "preferred", UNMIXED)
 """The quantities that are 0 or 1."""
 
 _SUBSAMPLES = 400
@@ -60,6 +65,11 @@ def adjusted_power(p_values: Rows, null_p_values: Rows, alpha: float) -> float:
     threshold = np.quantile(null_p_values, alpha, method="inverted_cdf")
     chance = (alpha - (null_p_values < threshold).mean()) / (null_p_values == threshold).mean()
     return float((p_values < threshold).mean() + chance * (p_values == threshold).mean())
+
+
+def has_threshold(null_p_values: Rows, alpha: float) -> bool:
+    """If more than `alpha` of them are 0, as outside the hull, every threshold rejects too many."""
+    return (null_p_values == 0).sum() <= alpha * np.isfinite(null_p_values).sum()
 
 
 def by_subsampling(statistic: Callable[..., float], *columns: Rows) -> tuple[float, float]:

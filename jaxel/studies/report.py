@@ -2,7 +2,6 @@
 
 import base64
 import io
-import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from jaxel.plots import studies
 from jaxel.studies.export import caption, readable
 from jaxel.studies.load import Results
 from jaxel.studies.summary import list_draws
+from jaxel.studies.trial import describe
 
 _MOST_PICTURES = 48
 _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.usetex": False}
@@ -32,6 +32,14 @@ def _as_data_url(draw: Callable[[Axes], Any]) -> str:
         figure.subplots_adjust(0.19, 0.34 if is_slanted else 0.15, 0.97, 0.91)
         figure.savefig(image := io.BytesIO(), format="png", dpi=130, pil_kwargs={"compress_level": 1})
     return f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+
+
+def _drawn(about: str, draw: Callable[[Axes], Any]) -> tuple[str, str | None]:
+    """A picture that fails leaves its reason in the caption, and the rest of the report stands."""
+    try:
+        return about, _as_data_url(draw)
+    except Exception as error:
+        return f"{about} It could not be drawn. {describe(error)}", None
 
 
 def _posterior_pictures(results: Results) -> Iterator[Picture]:
@@ -53,7 +61,8 @@ def _measure_pictures(results: Results) -> Iterator[Picture]:
     groups = list(summary.groupby([is_difference, "parameter", "measure"], sort=False))
     # A picture of one point adds little to the table.
     for (differs, parameter, measure), rows in [group for group in groups if len(group[1]) > 1] or groups[:1]:
-        about = f"{parameter}: {'differences in ' * differs}{measure}, ± 2 Monte Carlo standard errors."
+        shown = f"differences in {measure}" if differs else measure
+        about = f"{parameter}: {shown}, ± 2 Monte Carlo standard errors."
         reference = 0.0 if differs else references.get(measure)
         yield about, partial(studies.measure_by_cell, rows, results.manifest.axes, reference)
 
@@ -69,7 +78,7 @@ def as_report(results: Results) -> str:
         labels=labels,
         caption=caption(results.summary),
         failures=results.failures,
-        pictures=[(about, _as_data_url(draw)) for about, draw in itertools.islice(pictures, _MOST_PICTURES)],
+        pictures=[_drawn(*picture) for picture in pictures[:_MOST_PICTURES]],
         pictures_left_out=max(0, len(pictures) - _MOST_PICTURES),
         manifest=results.manifest,
     )

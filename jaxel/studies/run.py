@@ -119,13 +119,11 @@ class Study:
                     f"shards vanished from {self.folder} during the run; run the same command again"
                 )
             summary = (results := Results(self.manifest, stored)).summary
-            tables = (
-                export.as_csv(summary),
-                export.as_markdown(summary),
-                export.as_latex(summary, self.manifest.title),
-            )
-            for name, text in zip(SUMMARIES, [*tables, as_report(results)], strict=True):
-                write_text(self.folder / name, text)
+            as_csv, as_markdown, as_latex, report = (self.folder / name for name in SUMMARIES)
+            write_text(as_csv, export.as_csv(summary))
+            write_text(as_markdown, export.as_markdown(summary))
+            write_text(as_latex, export.as_latex(summary, self.manifest.title))
+            write_text(report, as_report(results))
         return results
 
     def run(self, progress: Progress | None = None) -> Finished:

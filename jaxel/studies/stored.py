@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jaxel.studies.analyses.base import JOINT, Column
 from jaxel.studies.manifest import CellRecord
+from jaxel.studies.measures import UNMIXED
 from jaxel.studies.outcome import Outcome, joined
 from jaxel.studies.shards import Shard
 from jaxel.studies.sums import Sums
@@ -24,6 +25,11 @@ class StoredCell:
     def parameters(self, analysis: str) -> list[str]:
         names = dict.fromkeys(column.parameter for column in self.sums if column.analysis == analysis)
         return sorted(filter(None, names), key=lambda name: name == JOINT)
+
+    def unmixed(self, analysis: str) -> int | None:
+        """The replications whose draws failed their diagnostic, if the analysis has draws."""
+        sums = self.sums.get(Column(analysis, JOINT, UNMIXED))
+        return None if sums is None else int(sums.powers[1])
 
     def kept(self, column: Column) -> Float[np.ndarray, " kept"]:
         """NaN where the analysis failed."""

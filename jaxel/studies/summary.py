@@ -10,7 +10,15 @@ import pandas as pd
 
 from jaxel.studies.analyses.base import JOINT, Column
 from jaxel.studies.manifest import AnalysisRecord
-from jaxel.studies.measures import MEASURES, Rows, adjusted_power, by_subsampling, is_dominated
+from jaxel.studies.measures import (
+    MEASURES,
+    UNMIXED,
+    Rows,
+    adjusted_power,
+    by_subsampling,
+    has_threshold,
+    is_dominated,
+)
 from jaxel.studies.outcome import Failures
 from jaxel.studies.stored import StoredCell
 
@@ -45,10 +53,13 @@ def _figure(
     of_rows, columns = MEASURES[measure].of_rows, [cell.kept(side) for side in sides]
     statistic: Any = of_rows
     if analysis.null_cell is not None and of_rows is None:
-        statistic = functools.partial(adjusted_power, alpha=round(1 - analysis.level, 15))
+        statistic = functools.partial(adjusted_power, alpha=(alpha := round(1 - analysis.level, 15)))
         if not set(sides) <= set((null := cells[analysis.null_cell]).sums):
             return _Figure()
-        columns += [null.kept(side) for side in sides]
+        under_null = [null.kept(side) for side in sides]
+        if not all(has_threshold(p_values, alpha) for p_values in under_null):
+            return _Figure()
+        columns += under_null
 
     def difference(*rows: Rows) -> float:
         return statistic(*rows[::2]) - statistic(*rows[1::2])
@@ -90,9 +101,13 @@ def summarise(cells: Sequence[StoredCell]) -> pd.DataFrame:
                         | {
                             "failures": cell.replications - cell.sums[column].size,
                             "dominated": figure.dominated,
+                            UNMIXED: cell.unmixed(name),
                         }
                     )
-    return pd.DataFrame(rows)
+    summary = pd.DataFrame(rows)
+    if summary[UNMIXED].isna().all():  # The column is only for studies that sample.
+        return summary.drop(columns=UNMIXED)
+    return summary.assign(**{UNMIXED: summary[UNMIXED].fillna(0).astype(int)})
 
 
 def list_failures(cells: Sequence[StoredCell]) -> pd.DataFrame:

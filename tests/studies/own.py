@@ -75,3 +75,15 @@ def by_qr(key, x):
 
 class Tilted(jaxel.ETEL):
     pass
+
+
+def z_test(key, x, **settings):
+    """For data whose standard deviation is 1."""
+    error, normal = len(x) ** -0.5, jax.scipy.stats.norm
+    half = error * normal.ppf((1 + settings["level"]) / 2)
+    p_value = 2 * normal.sf(abs(x.mean() - settings["null"]) / error)
+    return {"estimate": x.mean(), "lower": x.mean() - half, "upper": x.mean() + half, "p_value": p_value}
+
+
+def echo_null(key, x, null):
+    return {"estimate": x.mean(), "std_error": null}

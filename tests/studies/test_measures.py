@@ -128,3 +128,49 @@ def test_sums_keep_their_digits(centre, unit):
     second, fourth = (sum((x - mean) ** k for x in exact) for k in (2, 4))
     expected = float(mean) * unit, math.sqrt(second / 499) * unit, float(500 * fourth / second**2)
     np.testing.assert_allclose([sums.mean, sums.sd, sums.kurtosis], expected, rtol=1e-12)
+
+
+def test_a_users_analysis_gets_the_level_and_a_null_that_defaults_to_the_truth(run):
+    z_test = 'function = "own:z_test"\nlevel = 0.8\n'
+    analyses = z_test + 'measures = ["coverage", "size"]', z_test + 'null = 1\nmeasures = ["power"]'
+    text = config(*analyses, n=4, replications=20_000, truth='"shift"', grid="data.shift = [1.5, 2.0]")
+    powers = stats.ncx2.sf(stats.chi2.ppf(0.8, 1), 1, [1, 4])
+    assert_within_error(run(text, own_py=OWN), [0.8, 0.2, powers[0], 0.8, 0.2, powers[1]])
+
+
+def test_the_null_for_a_resampled_table_is_its_own_estimate(run):
+    analysis = 'function = "own:echo_null"\ncolumn = "income"\nmeasures = ["std_error"]'
+    summary = run(config(analysis, data='dataset = "engel"\nresample = true', truth=None), own_py=OWN)
+    assert summary["value"].item() == pytest.approx(jaxel.datasets.engel()["income"].mean())
+    with pytest.raises(ValueError, match="missing key 'null'"):
+        run(config('function = "own:echo_null"\nmeasures = ["std_error"]', truth=None))
+
+
+def test_size_adjusted_power_is_undefined_if_too_many_true_nulls_leave_the_hull(run, folder):
+    """That happens to a quarter of samples of 3, and to 1 in 128 of samples of 8."""
+    analysis = 'model = "mean"\nnull = 0\nnull_cell = { data.shift = 0 }\nmeasures = ["size_adjusted_power"]'
+    text = config(analysis, replications=2000, grid="data.n = [3, 8]\ndata.shift = [0, 9]")
+    np.testing.assert_allclose(run(text, own_py=OWN)["value"], [np.nan, np.nan, 0.05, 1])
+    assert (folder / "summary.md").read_text().count("undefined") == 3
+
+
+def test_chains_that_have_not_mixed_are_counted(run, folder):
+    short = 'sampler = "random_walk"\nchains = 2\ndraws = 100\nwarmup = 50\nmeasures = ["rhat"]'
+    summary = run(config(f'model = "mean"\n{short}', FIRST, n=30, replications=40), own_py=OWN)
+    count = (jaxel.load(folder).replications["0/mean/rhat"] > 1.05).sum()
+    assert 0 < count < 40
+    assert summary["unmixed"].tolist() == [count, 0]
+    table = (folder / "summary.md").read_text()
+    assert (f"| {count} |" in table, "R-hat above 1.05" in table, "no failures" in table) == (
+        True,
+        True,
+        False,
+    )
+
+
+def test_a_failed_picture_leaves_the_tables_and_the_rest_of_the_report(run, folder, monkeypatch):
+    monkeypatch.setattr("jaxel.plots.studies.measure_by_cell", lambda *arguments: 1 / 0)
+    summary = run(config(FIRST), own_py=OWN)
+    np.testing.assert_allclose(pd.read_csv(folder / "summary.csv")["value"], summary["value"])
+    page = (folder / "report.html").read_text()
+    assert ("<td>theta</td>" in page, "ZeroDivisionError" in page, "<img" in page) == (True, True, False)

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax.numpy as jnp
 import msgspec
@@ -75,7 +75,7 @@ class Analysis(abc.ABC):
     """A subclass reads its settings in `configure`, and gives what it can in `find`."""
 
     traced: bool = True
-    always_kept: ClassVar[tuple[str, ...]] = ()
+    always_kept: tuple[str, ...] = ()
 
     cost: int = 1
     """Roughly how many passes over the data it makes, in units of one solve."""
@@ -89,6 +89,7 @@ class Analysis(abc.ABC):
         self.name, self.level = settings.name, settings.level
         self.alpha = 1 - self.level if is_traced(self.level) else round(1 - self.level, 15)  # 1 - 0.9 < 0.1.
         self.measures = list(dict.fromkeys(choice(name, MEASURES, "measure") for name in settings.measures))
+        self.power_measures = [name for name in self.measures if name.endswith("power")]
         self._quantities = {name: MEASURES[name].quantity for name in self.measures}
         if "preferred" in self.measures:  # That comes from comparing two analyses.
             self._quantities["preferred"] = "log_evidence"
@@ -146,13 +147,17 @@ class Analysis(abc.ABC):
             raise ValueError(f"truth = {value!r} is not known for these data: {suggestion(value, settings)}")
         return found
 
-    def truth(self, target: Target) -> Float[AnyArray, " k"]:
-        self.asked["truth"] = target
+    def true_values(self, target: Target) -> Any:
+        """In any form that `truth` may be given in, or None if they are not known."""
         given = self.source.settings.get("truth") if self.settings.truth is None else self.settings.truth
         values = self.known_truth(target) if given is None else self._number(given)
         if values is None and self.source.population is not None and not self.source.is_fixed:
             values = self._truth_of_population
-        if values is None:
+        return values
+
+    def truth(self, target: Target) -> Float[AnyArray, " k"]:
+        self.asked["truth"] = target
+        if (values := self.true_values(target)) is None:
             names = ", ".join(target.names)
             raise ValueError(f"the true value of {names} is not known for these data; give truth")
         return _vector(values, target, "truth")
@@ -161,8 +166,8 @@ class Analysis(abc.ABC):
         if self.settings.null is not None:
             self.asked["null"] = target
             return _vector(self.settings.null, target, "null")
-        if measure := next((name for name in self.measures if name.endswith("power")), None):
-            raise ValueError(f"{measure} needs null, the value to test")
+        if self.power_measures:
+            raise ValueError(f"{self.power_measures[0]} needs null, the value to test")
         return self.truth(target)
 
     def column(self, data: Any, name: str) -> Any:

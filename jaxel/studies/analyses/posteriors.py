@@ -14,6 +14,7 @@ from jaxel.models.model import Model
 from jaxel.studies.analyses.base import Findings, Target
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel, contrast_value
 from jaxel.studies.distributions import build_distribution
+from jaxel.studies.measures import LARGEST_PARETO_K, LARGEST_RHAT, UNMIXED
 from jaxel.studies.settings import Table, call_with, choice, within
 
 _WITHOUT_DRAWS = ("quadrature", "exact")
@@ -38,7 +39,7 @@ def _distributions(table: Table) -> Any:
 
 class PosteriorAnalysis(OfModel):
     methods = METHODS
-    always_kept = ("estimate_mcse",)
+    always_kept: tuple[str, ...] = ("estimate_mcse",)
 
     def configure(self, table: Table) -> Any:
         from jaxel.bayes.sample import SAMPLERS  # Loads blackjax.
@@ -46,6 +47,8 @@ class PosteriorAnalysis(OfModel):
         settings = self.read_model(table, _PosteriorSettings)
         self.method = self.read_method(settings.method)
         self.sampler = choice(settings.sampler, [*SAMPLERS, *_WITHOUT_DRAWS, "robust"], "sampler")
+        if self.sampler not in _WITHOUT_DRAWS:
+            self.always_kept += (UNMIXED,)
         self.options = {"chains": settings.chains, "draws": settings.draws, "warmup": settings.warmup}
         if self.sampler == "exact" and (self.model_name != "quantile" or self.extras.get("bandwidth")):
             raise ValueError('sampler = "exact" is for model = "quantile", without a bandwidth')
@@ -91,7 +94,7 @@ class PosteriorAnalysis(OfModel):
         absent = ("rhat", "acceptance") if self.sampler in ("amis", "prior") else ("pareto_k",)
         names = ["estimate", "estimate_mcse", "posterior_sd", "lower", "upper", "posterior_cdf", *_OF_DRAWS]
         ones = {name: np.ones(len(target.names)) for name in names if name not in absent}
-        return Findings(target, ones, joint={"log_evidence": np.float64(0)})
+        return Findings(target, ones, joint=dict.fromkeys(["log_evidence", UNMIXED], np.float64(0)))
 
     def _integrated(self, model: Model, prior: Any) -> Findings:
         target = Target(model.names, model.names)
@@ -143,11 +146,14 @@ class PosteriorAnalysis(OfModel):
         if posterior.pareto_k is None:
             quantities["rhat"] = jnp.where(involved, posterior.rhat, 0).max(1)
             quantities["acceptance"] = posterior.acceptance_rate + 0 * sd
+            mixed = jnp.all(posterior.rhat <= LARGEST_RHAT)
         else:
             quantities["pareto_k"] = posterior.pareto_k + 0 * sd
+            mixed = jnp.all(posterior.pareto_k <= LARGEST_PARETO_K)
         if self.needs("posterior_cdf"):
             quantities["posterior_cdf"] = (draws <= self.truth(target)).mean((0, 1), float)
         joint = {"log_evidence": posterior.log_marginal_likelihood} if self.needs("log_evidence") else {}
+        joint[UNMIXED] = ~mixed
         return Findings(
             target, quantities, posterior.status, joint, np.asarray(draws) if self.source.is_fixed else None
         )
