@@ -16,16 +16,15 @@ from formulaic.materializers import PandasMaterializer
 from formulaic.parser.algos import tokenize
 from formulaic.parser.types import Factor, Token
 from formulaic.transforms import TRANSFORMS
+from formulaic.utils.stateful_transforms import stateful_eval
 from jaxtyping import Bool
 
 from jaxel.models.data import is_frame
 from jaxel.models.design import Columns, Design
+from jaxel.models.formula_code import as_written, column_of, read_code, with_backticks, without_backticks
 from jaxel.runtime.checks import check_finite, suggestion
 from jaxel.runtime.limits import check_columns, check_memory
 
-_NOT_COLUMNS = {"np", "contr", "float", "int", "str", "bool"}
-_QUOTED = r"`([^`]*)`|\bQ\(['\"](.*?)['\"]\)"
-_CONTRASTS = {"Diff", "Helmert", "Poly", "Sum"}
 _TIMES = ("date", "datetime", "period", "time", "timedelta")
 
 
@@ -77,7 +76,7 @@ def _refuse_false_factor(column: pd.Series) -> None:
     if column.dtype.kind in "mM" or pd.api.types.infer_dtype(column) in _TIMES:
         raise ValueError(
             f"column {column.name!r} holds dates or times. Make it a number, such as of days, or write "
-            f"C({column.name}) if it is a factor"
+            f"C({as_written(str(column.name))}) if it is a factor"
         )
     words = pd.to_numeric(column, errors="coerce").isna()
     if words.mean() < 0.5:
@@ -88,40 +87,41 @@ def _refuse_false_factor(column: pd.Series) -> None:
         )
 
 
+def _parse_with_aliases(formula: str, columns: tuple[str, ...]) -> Any:
+    """Within code, formulaic garbles backticks round a Python name, as in C(`class`) or np.exp(`x`)."""
+    aliased = formula
+    try:
+        for code in (token.token for token in tokenize(formula) if token.kind == Token.Kind.PYTHON):
+            aliased = aliased.replace(code, without_backticks(code))
+        response = with_backticks(aliased.partition("~")[0])
+        for_the_dot = [name for name in columns if f"`{name}`" not in response]
+        return formulaic.Formula(aliased, _context={"__formulaic_variables_available__": for_the_dot})
+    except (FormulaicError, SyntaxError) as error:
+        cause = with_backticks(str(error).splitlines()[0]).rstrip(".")
+        raise ValueError(
+            f"cannot read the formula {formula!r}: {cause}. A name with spaces or signs, or one that Python "
+            "reserves, such as class, goes in `backticks`"
+        ) from None
+
+
 @functools.lru_cache
 def parse_stage(formula: str, columns: tuple[str, ...]) -> Any:
-    try:
-        parsed: Any = formulaic.Formula(formula, _context={"__formulaic_variables_available__": columns})
-    except (FormulaicError, SyntaxError) as error:
-        raise ValueError(f"cannot read the formula {formula!r}: {str(error).splitlines()[0]}") from None
+    parsed = _parse_with_aliases(formula, columns)
     sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
     if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
         raise ValueError(f"the formula {formula!r} must have the form 'y ~ x1 + x2'")
+    for factor in (factor for side in parsed for term in side for factor in term.factors):
+        factor.expr = with_backticks(factor.expr)
     for base, operator in itertools.pairwise(tokenize(formula)):
         if operator.token in ("^", "**") and base.kind in (Token.Kind.NAME, Token.Kind.PYTHON):
-            raise ValueError(f"in a formula a power of {base.token} is only itself; write I({base.token}**2)")
+            name = as_written(base.token) if base.kind == Token.Kind.NAME else base.token
+            raise ValueError(f"in a formula a power of {name} is only itself; write I({name}**2)")
     if "`1`" in formula or "1" in columns:  # formulaic takes such a column for the intercept, and drops it.
         others = tuple("_1_" if name == "1" else name for name in columns)
         renamed = parse_stage(formula.replace("`1`", "_1_"), others)
         if any(factor.expr == "_1_" for term in renamed.rhs for factor in term.factors):
             raise ValueError("a column named '1' cannot be told from the intercept; rename it")
     return parsed
-
-
-def _nodes(code: str) -> list[ast.AST]:
-    return list(ast.walk(ast.parse(re.sub(_QUOTED, "None", code), mode="eval")))
-
-
-def _names_in_code(code: str) -> set[str]:
-    """formulaic's own list leaves out the arguments of transforms such as `center(x)`."""
-    nodes = _nodes(code)
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
-    functions = [call.func for call in calls]
-    for call in (call for call in calls if ast.unparse(call.func) == "C"):
-        options = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
-        functions += [option for option in options if ast.unparse(option) in _CONTRASTS]
-    names = {node.id for node in nodes if isinstance(node, ast.Name) and node not in functions}
-    return names - _NOT_COLUMNS | {"".join(match) for match in re.findall(_QUOTED, code)}
 
 
 @functools.lru_cache
@@ -147,7 +147,7 @@ def formula_variables(formula: str, columns: tuple[str, ...]) -> list[str]:
         if factor.eval_method == Factor.EvalMethod.LOOKUP:
             names.add(factor.expr)
         elif factor.eval_method == Factor.EvalMethod.PYTHON:
-            names |= _names_in_code(factor.expr)
+            names.update(read_code(factor.expr).columns.values())
     return sorted(names)
 
 
@@ -167,11 +167,11 @@ def _check_size(terms: Any, columns: dict[str, pd.Series], rows: int) -> None:
     def width(factor: Factor) -> int:
         """At least: one level may be the baseline."""
         is_lookup = factor.eval_method == Factor.EvalMethod.LOOKUP
-        names = [factor.expr] if is_lookup else _names_in_code(factor.expr) if factor.expr[:2] == "C(" else []
-        is_plain = is_lookup or re.fullmatch(r"C\((`[^`]*`|\w+)(,.*)?\)", factor.expr)
-        if not is_plain or not (used := [columns[name] for name in names if name in columns]):
+        in_c = re.fullmatch(r"C\((?:`([^`]*)`|(\w+))(?:,.*)?\)", factor.expr)
+        column = columns.get(factor.expr if is_lookup else "".join(in_c.groups("")) if in_c else "")
+        if column is None or (is_lookup and column.dtype.kind in "biuf"):
             return 1
-        return 1 if is_lookup and used[0].dtype.kind in "biuf" else max(used[0].nunique() - 1, 1)
+        return max(column.nunique() - 1, 1)
 
     widths = {str(term): math.prod(map(width, term.factors)) for term in terms}
     if widths:
@@ -188,6 +188,33 @@ def _as_factor(values: Any, *contrasts: Any, levels: Any = None, **options: Any)
         if others := present[~present.isin(levels)].tolist():
             raise ValueError(f"the value {others[0]!r} is not among the levels")
     return TRANSFORMS["C"](values, *contrasts, levels=levels, **options)
+
+
+class _Materializer(PandasMaterializer):
+    """formulaic's own lets a column hide a function of the same name."""
+
+    INTERFACE_EXPLICIT_OVERRIDES = False
+
+    def _evaluate(self, expr: str, metadata: Any, spec: Any) -> tuple[Any, set]:
+        code = read_code(expr)
+        scope = (
+            TRANSFORMS | {"C": _as_factor} | {alias: self.data[name] for alias, name in code.columns.items()}
+        )
+        return stateful_eval(code.text, scope, {code.text: metadata}, spec.transform_state, spec), set()
+
+
+def _refuse_lone_levels(spec: Any, evaluated: Mapping[str, Any]) -> None:
+    """A factor's only level is its baseline, so formulaic would leave its term out."""
+    for term, _, columns in spec.structure:
+        for factor in [] if columns else term.factors:
+            values = evaluated[factor.expr]
+            if values.metadata.kind != Factor.Kind.CATEGORICAL:
+                continue
+            if len(levels := pd.Series(values.values.__wrapped__).drop_duplicates().tolist()) == 1:
+                raise ValueError(
+                    f"the factor {factor.expr} has only one level in the rows used, {levels[0]!r}, so it has "
+                    f"no effect to estimate; remove the term {str(term)!r}"
+                )
 
 
 def _check_factors(parsed: Any, evaluated: Mapping[str, Any], keep: Bool[np.ndarray, " n"]) -> None:
@@ -211,11 +238,11 @@ def _refuse_added_flags(parsed: Any, columns: dict[str, pd.Series]) -> None:
     """To pandas the sum of two booleans is their "or", where R and most users mean a count."""
 
     def is_flag(node: ast.AST) -> bool:
-        name = getattr(node, "id", None)
+        name = column_of(getattr(node, "id", ""))
         return isinstance(node, ast.Compare) or (name in columns and columns[name].dtype.kind == "b")
 
     for factor in (factor for term in [*parsed.lhs, *parsed.rhs] for factor in term.factors):
-        for node in _nodes(factor.expr) if factor.eval_method == Factor.EvalMethod.PYTHON else []:
+        for node in read_code(factor.expr).nodes if factor.eval_method == Factor.EvalMethod.PYTHON else []:
             match node:
                 case ast.BinOp(left, ast.Add(), right) if is_flag(left) and is_flag(right):
                     raise ValueError(
@@ -247,7 +274,7 @@ def _evaluate(
     _check_size(parsed.rhs, columns, rows)
     _refuse_added_flags(parsed, columns)
     frame = pd.DataFrame({name: _widened(column, formula) for name, column in columns.items()}, range(rows))
-    materializer = PandasMaterializer(frame, context={"np": np, "C": _as_factor})
+    materializer = _Materializer(frame)
     try:
         with np.errstate(all="ignore"):  # The caller's check names the term and the row.
             matrices: Any = materializer.get_model_matrix(parsed, na_action="ignore")
@@ -256,6 +283,7 @@ def _evaluate(
     except TypeError:  # As for the text that `np.where` gives, which formulaic takes for numbers.
         raise ValueError(f"a term of {formula!r} is not numeric; if it is a factor, put it in C()") from None
     _check_factors(parsed, materializer.factor_cache, keep)
+    _refuse_lone_levels(matrices.rhs.model_spec, materializer.factor_cache)
     if matrices.lhs.shape[1] != 1:
         raise ValueError(f"the left side of {formula!r} must be one numeric column")
     # Of two columns with one name, formulaic keeps the last.

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxel.models.data import as_vector, count_rows
 from jaxel.models.design import Columns, Design
 from jaxel.models.formula import parse_stage, split_stages
+from jaxel.models.formula_code import read_code
 from jaxel.runtime.checks import suggestion
 
 _LITERAL = Factor.EvalMethod.LITERAL
@@ -22,11 +23,7 @@ _FUNCTIONS = {"I": lambda values: values, "log": jnp.log, "exp": jnp.exp, "np": 
 def _is_arithmetic(factor: Factor) -> bool:
     if factor.eval_method != Factor.EvalMethod.PYTHON:
         return True
-    if "`" in factor.expr:
-        return False
-    calls = [
-        ast.unparse(node.func) for node in ast.walk(ast.parse(factor.expr)) if isinstance(node, ast.Call)
-    ]
+    calls = [ast.unparse(node.func) for node in read_code(factor.expr).nodes if isinstance(node, ast.Call)]
     return all(name in _FUNCTIONS or (name[:3] == "np." and hasattr(jnp, name[3:])) for name in calls)
 
 
@@ -52,10 +49,9 @@ def _factor(data: Mapping, factor: Factor) -> Any:
         return float(factor.expr)
     if factor.eval_method == Factor.EvalMethod.LOOKUP:
         return as_vector(_column(data, factor.expr), factor.expr)
-    try:
-        return as_vector(eval(factor.expr, dict(_FUNCTIONS), data), factor.expr)
-    except NameError as error:
-        return _column(data, str(error.name))
+    code = read_code(factor.expr)
+    columns = {alias: _column(data, name) for alias, name in code.columns.items()}
+    return as_vector(eval(code.text, _FUNCTIONS | columns), factor.expr)
 
 
 def _matrix(data: Mapping, terms: Any) -> Columns:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -10,6 +11,7 @@ import pytest
 
 import jaxel
 from jaxel.models.formula import design_from_formula
+from jaxel.models.traced_formula import traced_design
 
 COLUMNS = {"y": [1.5, 2.0, 4.0, 3.5, 7.0, 6.5], "g": list("cabcab"), "on": [x == "y" for x in "yynnny"]}
 LEAST_SQUARES = np.linalg.lstsq(
@@ -70,6 +72,9 @@ ODD["day"] = [datetime.date(2020, 1, day) for day in (1, 2, 3)] * 2
         ("y ~ I(on + (Intercept > 1))", "adds true-or-false values"),
         ("y ~ np.where(on, 'u', 'v')", r"put it in C\(\)"),
         ("same ~ y", "same is a factor"),
+        ("y ~ on + same", "same has only one level in the rows used, 'a'"),
+        ("y ~ on + on:C(y > 0)", r"C\(y > 0\) has only one level"),
+        ("y ~ C(class)", "such as class, goes in `backticks`"),
         ("y | on ~ g", "must have the form"),
     ],
 )
@@ -83,3 +88,28 @@ def test_a_factor_of_small_integers_also_serves_in_arithmetic():
     columns = design_from_formula("y ~ C(dose, Sum) + on:I(dose**2)", frame, {}, "raise").regressors
     assert columns.names[1] == "C(dose, Sum)[S.100]"
     assert columns.values[:, -1].tolist() == [1e4, 4e4, 0, 0, 0, 9e4]
+
+
+@pytest.mark.parametrize("name", ["class", "yield", "None", "C", "I", "np", "center", "x", "e", "a b"])
+def test_a_column_may_have_any_name(name):
+    x, g = np.array([1.0, 2, 2, 4, 1, 4]), np.array(COLUMNS["g"])
+    frame = pd.DataFrame({"y": COLUMNS["y"], name: x, "g": g})
+    terms = f"`{name}` + np.exp(`{name}`) + C(g) + I(`{name}` ** 2) + center(`{name}`) + C(`{name}`)"
+    columns = design_from_formula(f"y ~ 0 + {terms}", frame, {}, "raise").regressors
+    expected = [x, np.exp(x), *(g == level for level in "abc"), x**2, x - x.mean(), x == 2, x == 4]
+    np.testing.assert_allclose(columns.values.T, expected)
+    assert (columns.names[0], columns.names[-1]) == (name, f"C(`{name}`)[T.4.0]")
+    response = design_from_formula(f"np.log(`{name}`) ~ .", frame, {}, "raise")
+    assert response.regressors.names == ["Intercept", "y", "g[T.b]", "g[T.c]"]
+    np.testing.assert_allclose(response.response, np.log(x))
+
+
+def test_a_column_hides_no_function_of_its_name():
+    data = {"y": np.arange(1.0, 5), "I": np.array([1.0, 3, 4, 2]), "yield": np.array([2.0, 1, 5, 3])}
+    formula, expected = (
+        "y ~ 0 + I + I(I**2) + log(`yield`)",
+        np.c_[data["I"], data["I"] ** 2, np.log(data["yield"])],
+    )
+    np.testing.assert_allclose(design_from_formula(formula, data, {}, "raise").regressors.values, expected)
+    traced = jax.jit(lambda data: traced_design(formula, data, {}).regressors.values)(data)
+    np.testing.assert_allclose(traced, expected, rtol=1e-6)
