@@ -11,6 +11,7 @@ import pandas as pd
 import jaxel
 from jaxel.cli.options import KnownParameters, ModelChoice, Source
 from jaxel.models.formula import formula_variables
+from jaxel.models.formula_code import as_written
 from jaxel.models.parameters import positions
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.precision import float64_scope
@@ -18,6 +19,7 @@ from jaxel.tables import complete_rows, read_table, rows_as_in_file
 
 _ANY_OTHER = "\0"  # Stands for the columns that `.` brings into a formula.
 _AS_FACTOR = re.compile(r"\bC\(\s*(?:`([^`]*)`|(\w+))\s*[,)]")
+_FOR_A_CONFIG = re.compile(r" \(in a config, \w+ = (?:\d+|\[?(['\"]).*?\1\]?)\)")
 _PRIOR = re.compile(r"(?:(?P<name>.+?)\s*[=~]\s*)?(?P<call>\w+\([^~]*\))")
 
 
@@ -29,13 +31,13 @@ def _named(name: str, known: Iterable[str], kind: str) -> str:
     return entry
 
 
-def _read(source: Source, wanted: Sequence[str], labels: list[str], every_column: bool) -> pd.DataFrame:
+def _read(source: Source, wanted: Sequence[str], factors: list[str], every_column: bool) -> pd.DataFrame:
     try:
-        table = read_table(source.file, wanted, not every_column, source.read_options(labels))
+        table = read_table(source.file, wanted, not every_column, source.read_options(), factors)
         return complete_rows(table, table.columns, source.missing) if every_column else table
     except ValueError as error:
         place = "standard input" if str(source.file) == "-" else source.file
-        raise ValueError(f"{place}: " + re.sub(r" \(in a config, .*\)$", "", str(error))) from None
+        raise ValueError(f"{place}: " + _FOR_A_CONFIG.sub("", str(error))) from None
 
 
 def _numbers(table: pd.DataFrame, name: str, advice: str = "") -> pd.Series:
@@ -47,7 +49,7 @@ def _numbers(table: pd.DataFrame, name: str, advice: str = "") -> pd.Series:
 
 
 def _as_indicator(column: pd.Series) -> str:
-    name = column.name if str(column.name).isidentifier() else f"`{column.name}`"
+    name = as_written(str(column.name))
     return f". To model a chance, write I({name} == {column.iloc[0]!r}) ~ ..." * (column.nunique() == 2)
 
 
@@ -92,12 +94,7 @@ def _regressor(column: pd.Series, only_in_c: bool) -> pd.Series:
 def _variables(formula: str) -> list[str]:
     if formula.rstrip().endswith("~"):
         raise ValueError(f"the formula {formula!r} ends early; for an intercept alone, write ~ 1")
-    try:
-        return formula_variables(formula, (_ANY_OTHER,))
-    except (ValueError, SyntaxError) as error:
-        raise ValueError(
-            f"{str(error).rstrip('.')}. A name with spaces or signs goes in `backticks`"
-        ) from None
+    return formula_variables(formula, (_ANY_OTHER,))
 
 
 def read_model(source: Source, choice: ModelChoice) -> tuple[pd.DataFrame, jaxel.Model]:

@@ -45,13 +45,17 @@ class Source:
     labels: Annotated[
         list[str] | None, of_file("Its values are names, not numbers. Repeatable.", "COLUMN")
     ] = None
+    numbers: Annotated[
+        list[str] | None, of_file("Use its Stata codes, not their labels. Repeatable.", "COLUMN")
+    ] = None
+    na: Annotated[list[str] | None, of_file("Also means missing, as -9 may. Repeatable.", "VALUE")] = None
+    skip: Annotated[int, of_file("Rows of descriptions below the header.", "N", min=0)] = 0
     sheet: Annotated[str | None, of_file("Of a workbook.", "NAME")] = None
     encoding: Annotated[str | None, of_file("If not UTF-8, UTF-16 or cp1252.", "NAME")] = None
 
-    def read_options(self, more_labels: list[str]) -> ReadOptions:
+    def read_options(self) -> ReadOptions:
         given = {name: getattr(self, name) for name in ReadOptions.__struct_fields__}
-        given["labels"] = (*(self.labels or ()), *more_labels)
-        return ReadOptions(**given)
+        return ReadOptions(**given | {name: tuple(given[name] or ()) for name in ("labels", "numbers", "na")})
 
 
 @dataclasses.dataclass(frozen=True)

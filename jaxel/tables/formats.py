@@ -1,44 +1,32 @@
 """From a file of any format to the cells below its header."""
 
 import contextlib
-import csv
 import io
 import itertools
 import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import chardet
-import numpy as np
 import pandas as pd
 
 from jaxel.runtime.checks import suggestion
+from jaxel.tables.cells import Cells, as_frame
+from jaxel.tables.delimited import from_text
 from jaxel.tables.header import HEADER_WITHIN, Candidate, headers, position
-from jaxel.tables.numbers import TEXT, as_unambiguous_text, is_text
+from jaxel.tables.numbers import as_unambiguous_text, is_text
 from jaxel.tables.options import ReadOptions, how_to_set
 
 LARGEST_FILE = 10**9  # Bytes, after unpacking.
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-_SEPARATORS = (";", "\t", "|", ",")  # The first serves a lone column, where a comma is part of a number.
-_ROWS_AT_ONCE = 2**15
 _STATA = re.compile(rb"<stata_dta>|[\x68-\x73][\x01\x02]\x01\x00")
 _OTHER_FORMATS = re.compile(rb"\xd0\xcf\x11\xe0|\x1f\x8b|\$FL[23]|%PDF|\x89PNG|\x00{8}")
 _FORMATS = "CSV, TSV, xlsx, Parquet or Stata"
-
-
-class Cells(NamedTuple):
-    names: list[str]
-    body: pd.DataFrame
-    """A column for each name, by position. The index has the file's own row numbers."""
-    separator: str | None = None
-    """It hints at the decimal mark: semicolons go with decimal commas."""
-    short_rows: Sequence[int] = ()
-    """Those that end early, although the other rows fill the last column."""
 
 
 def read_cells(source: Path, wanted: Collection[str], only_wanted: bool, options: ReadOptions) -> Cells:
@@ -51,10 +39,10 @@ def read_cells(source: Path, wanted: Collection[str], only_wanted: bool, options
     if content.startswith(b"PAR1"):
         return _from_parquet(content, wanted, only_wanted)
     if _STATA.match(content):
-        return _from_stata(content, wanted, only_wanted)
+        return _from_stata(content, wanted)
     if _OTHER_FORMATS.match(content):
         raise ValueError(f"the file is not {_FORMATS}; save it as one of those")
-    return _from_text(_decode(content, options.encoding), wanted)
+    return from_text(_decode(content, options.encoding), wanted)
 
 
 def _check_size(size: int) -> None:
@@ -89,67 +77,6 @@ def _decode(content: bytes, encoding: str | None) -> str:
             f"the file cannot be read as text ({error}). Save it as {_FORMATS}, or name its encoding, "
             f"as with {how_to_set('encoding', 'cp1252')}"
         ) from None
-
-
-def _as_frame(rows: Iterator[tuple[int, list[str]]], width: int) -> pd.DataFrame:
-    """It is built in parts, because Python's strings are ten times as large. Absent cells are empty."""
-    padded = ((number, row[:width] + [""] * (width - len(row))) for number, row in rows)
-    parts = []
-    while part := dict(itertools.islice(padded, _ROWS_AT_ONCE)):
-        parts.append(pd.DataFrame(list(part.values()), list(part), dtype=TEXT))
-    return pd.concat(parts) if parts else pd.DataFrame()
-
-
-def _records(lines: Iterable[str], separator: str, first: int) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the line on which it starts."""
-    lines = ("\n" if line.isspace() else line for line in lines)
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), first
-    try:
-        for record in reader:
-            yield start, record
-            start = first + reader.line_num
-    except csv.Error as error:
-        raise ValueError(f"row {start} cannot be split into cells ({error}); check its quotes") from None
-
-
-def _from_text(text: str, wanted: Collection[str]) -> Cells:
-    lines = io.StringIO(text, newline=None)
-    top = list(itertools.islice(lines, HEADER_WITHIN))
-    candidates = []
-    for separator, skipped in itertools.product(_SEPARATORS, range(len(top))):
-        with contextlib.suppress(ValueError):  # Its quotes may suit another separator.
-            candidates.append(Candidate(separator, *next(_records(top[skipped:], separator, skipped + 1))))
-    header = headers(candidates, wanted)[0]
-    names = [name.strip() for name in header.cells]
-    named = max(i for i, name in enumerate(names) if name) + 1
-    records = _records(itertools.chain(top[header.row - 1 :], lines), header.layout, header.row)
-    next(records)
-    lengths = []
-
-    def measured() -> Iterator[tuple[int, list[str]]]:
-        for number, row in records:
-            if len(row) > len(names) and "".join(row[named:]).strip():
-                raise _too_many_cells(number)
-            if "".join(row).strip() or len(row) == len(names) == 1:  # A lone column's empty cell is "".
-                lengths.append(len(row))
-                yield number, row
-
-    body = _as_frame(measured(), named)
-    if body.empty:
-        return Cells(names[:named], body)
-    counts = np.array(lengths)
-    if (long := counts > max(len(names), int(np.bincount(counts).argmax()))).any():
-        raise _too_many_cells(body.index[long.argmax()])
-    short = counts < named
-    last_is_filled = short.mean() < 0.5 and (body[named - 1][~short] != "").all()
-    short_rows = body.index[short & last_is_filled].tolist()
-    return Cells(names[:named], body, header.layout if len(names) > 1 else None, short_rows)
-
-
-def _too_many_cells(row: int) -> ValueError:
-    return ValueError(
-        f"row {row} has more cells than the header; put quotes round a value with the separator"
-    )
 
 
 @contextlib.contextmanager
@@ -190,13 +117,14 @@ def _from_workbook(content: bytes, wanted: Collection[str], options: ReadOptions
     sheet, row, names = found[0]
     with _parsing("xlsx"):
         below = (one for one in _sheet_rows(book[sheet], options.decimal) if one[0] > row)
-        body = _as_frame(below, len(names))
+        body = as_frame(below, len(names))
     return Cells([name.strip() for name in names], body)
 
 
 def _from_typed(frame: pd.DataFrame) -> Cells:
     names = [str(name).strip() for name in frame.columns]
-    return Cells(names, frame.set_axis(range(len(names)), axis=1).set_axis(range(1, len(frame) + 1)))
+    body = frame.set_axis(range(len(names)), axis=1).set_axis(range(1, len(frame) + 1))
+    return Cells(names, body, is_typed=True)
 
 
 def _from_parquet(content: bytes, wanted: Collection[str], only_wanted: bool) -> Cells:
@@ -228,14 +156,10 @@ def _from_parquet(content: bytes, wanted: Collection[str], only_wanted: bool) ->
         return _from_typed(frame)
 
 
-def _from_stata(content: bytes, wanted: Collection[str], only_wanted: bool) -> Cells:
-    with _parsing("Stata"):
-        frame = pd.read_stata(io.BytesIO(content), convert_categoricals=False)
+def _from_stata(content: bytes, wanted: Collection[str]) -> Cells:
+    with _parsing("Stata"), pd.read_stata(io.BytesIO(content), iterator=True) as reader:
+        frame, sets = reader.read(convert_categoricals=False), reader.value_labels()
+        # pandas has no public list of the set of labels that each column uses.
+        value_labels = {i: sets[name] for i, name in enumerate(reader._lbllist) if name in sets}
     headers([Candidate(None, 0, list(frame.columns))], wanted)
-    # Labelled values are a factor's levels, except that 0 and 1 serve as they are, even as a response.
-    names = list(frame.columns)
-    used = [names[position(name, names)] for name in wanted] if only_wanted else names
-    if coded := [name for name in dict.fromkeys(used) if not frame[name].dropna().isin([0, 1]).all()]:
-        with _parsing("Stata"):
-            frame[coded] = pd.read_stata(io.BytesIO(content), columns=coded)
-    return _from_typed(frame)
+    return _from_typed(frame)._replace(value_labels=value_labels)

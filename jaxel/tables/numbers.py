@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -48,12 +48,12 @@ def as_unambiguous_text(value: Any, mark: str) -> str:
     return (text + "0" * bool(re.fullmatch(_TWO_READINGS, text))).replace(".", mark)
 
 
-def as_text(cells: pd.Series) -> pd.Series:
+def as_text(cells: pd.Series, missing_words: Collection[str] = MISSING_WORDS) -> pd.Series:
     """Trimmed, and NA where a value is missing."""
     cells = cells.astype(TEXT).str.strip()
     if not matches(cells.dropna(), "[ -~]*").all():
         cells = cells.str.normalize("NFC")  # An accented letter can be stored in two ways.
-    return cells.mask(cells.str.lower().isin(MISSING_WORDS))
+    return cells.mask(cells.str.lower().isin(missing_words))
 
 
 def plain(cells: pd.Series) -> pd.Series:

@@ -1,6 +1,7 @@
 """What a user can say about a file. Each field is a command-line option and a key of a config's `[data]`."""
 
-from typing import Literal
+import shlex
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -14,7 +15,11 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
         missing: What to do with rows that lack a wanted value.
         sheet: The sheet of a workbook, where several have the wanted columns.
         encoding: That of a text file, if it is not UTF-8, UTF-16 or cp1252.
-        labels: Columns that are factors, even if their values look like numbers, as 1, 2 and 3+ do.
+        labels: Columns that are factors, even if their values look like numbers, as 1, 2 and 3+ do. Among
+            words, `NA` is then a label like any other.
+        numbers: Stata columns whose codes are to be used, and not their value labels.
+        na: More values that stand for a missing one, such as -9 or "refused".
+        skip: Rows below the header that describe the columns.
     """
 
     decimal: Literal[".", ","] | None = None
@@ -23,10 +28,14 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     sheet: str | None = None
     encoding: str | None = None
     labels: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
+    na: tuple[str | float, ...] = ()
+    skip: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
-def how_to_set(option: str, *values: str) -> str:
+def how_to_set(option: str, *values: str | int) -> str:
     """The same advice for the command line and for a config."""
-    flags = " or ".join(f"--{option} {value if value.isidentifier() else repr(value)}" for value in values)
-    setting = [values[0]] if option == "labels" else values[0]
+    words = [repr(value) if value in (".", ",") else shlex.quote(str(value)) for value in values]
+    flags = " or ".join(f"--{option} {word}" for word in words)
+    setting = [values[0]] if isinstance(getattr(ReadOptions(), option), tuple) else values[0]
     return f"{flags} (in a config, {option} = {setting!r})"

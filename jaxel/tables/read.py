@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from jaxel.tables import totals
-from jaxel.tables.columns import as_labels, as_values, narrowed
+from jaxel.tables.cells import Cells
+from jaxel.tables.codes import with_value_labels
+from jaxel.tables.columns import as_labels, as_values, narrowed, without_values
 from jaxel.tables.formats import read_cells
 from jaxel.tables.header import normal, position
 from jaxel.tables.numbers import first, is_text
@@ -26,9 +28,12 @@ def complete_rows(frame: pd.DataFrame, needed: Collection[str], missing: str) ->
     if incomplete.any() and missing == "refuse":
         row, more = incomplete.idxmax(), incomplete.sum() - 1
         others = f", and {more} more {'row lacks' if more == 1 else 'rows lack'} a value" if more else ""
+        name = absent.loc[row].idxmax()
+        has_words = is_text(frame[name]) and frame[name].cat.categories.dtype.kind not in "if"
+        if_a_label = f". If it is a label such as NA, keep it with {how_to_set('labels', name)}" * has_words
         raise ValueError(
-            f"column {absent.loc[row].idxmax()!r} has a missing value in row {row}{others}. "
-            f"Fill it in, or leave such rows out with {how_to_set('missing', 'drop')}"
+            f"column {name!r} has a missing value in row {row}{others}. "
+            f"Fill it in, or leave such rows out with {how_to_set('missing', 'drop')}{if_a_label}"
         )
     if incomplete.all():
         raise ValueError("every row has a missing value")
@@ -37,21 +42,49 @@ def complete_rows(frame: pd.DataFrame, needed: Collection[str], missing: str) ->
     return table
 
 
+def _column_reader(
+    file: Cells, body: pd.DataFrame, options: ReadOptions, factors: Collection[str]
+) -> Callable[[str, int], pd.Series]:
+    """A function from a column's name and position to its numbers or labels."""
+    texts = [column for _, column in body.items() if is_text(column)]
+    read = functools.partial(as_values, options=options, others=texts, separator=file.separator)
+
+    def read_column(name: str, place: int) -> pd.Series:
+        def is_among(names: Collection[str]) -> bool:
+            return normal(name) in map(normal, names)
+
+        cells, labels = body[place].rename(name), file.value_labels.get(place, {})
+        absent = [*options.na, *(code for code, label in labels.items() if label in options.na)]
+        cells, is_factor = without_values(cells, absent), is_among([*options.labels, *factors])
+        if labels and not is_among(options.numbers):
+            cells = with_value_labels(cells, labels, is_factor)
+        literal = file.is_typed or is_among(options.labels)
+        return as_labels(cells, literal, read) if is_factor else read(cells, literal)
+
+    return read_column
+
+
 def read_table(
-    source: Path, wanted: Collection[str], only_wanted: bool, options: ReadOptions = ReadOptions()
+    source: Path,
+    wanted: Collection[str],
+    only_wanted: bool,
+    options: ReadOptions = ReadOptions(),
+    factors: Collection[str] = (),
 ) -> pd.DataFrame:
     """The table in a CSV, TSV, xlsx, Parquet or Stata file, or for `-`, in standard input.
 
     Columns are numeric or categorical, and the wanted ones are spelt as they were asked for. The index has
     the file's own row numbers. `attrs["dropped"]` counts the rows left out for a missing value among the
     wanted columns (all of them, if none is named), and `attrs["totals"]` those left out as totals.
+    The `factors` are read as `options.labels` are, except that "NA" still means a missing value.
 
     Raises:
         ValueError: If the file is damaged or could be read in two ways, with the place and the remedy.
     """
     wanted = list(dict.fromkeys(wanted))
-    sought = [*wanted, *options.labels]  # A misspelt factor must not be read as numbers.
-    names, cells, separator, short_rows = read_cells(source, sought, only_wanted, options)
+    sought = [*wanted, *options.labels, *options.numbers]  # A misspelt factor must not be read as numbers.
+    file = read_cells(source, sought, only_wanted, options)
+    names, cells = file.names, file.body.iloc[options.skip :]
     if cells.empty:
         raise ValueError("the file has no rows below its header")
     summaries = totals.labelled_summaries(cells)
@@ -62,13 +95,8 @@ def read_table(
         asked_as = {place: name for name, place in places.items()}
         in_order = {asked_as.get(i, name): position(name, names) for i, name in enumerate(names) if name}
         places = in_order | places
-    labels = set(map(normal, options.labels))
-    texts = [column for _, column in body.items() if is_text(column)]
-    read = functools.partial(as_values, decimal=options.decimal, others=texts, separator=separator)
-    columns = {name: body[i].rename(name) for name, i in places.items()}
-    frame = pd.DataFrame(
-        {name: as_labels(one, read) if normal(name) in labels else read(one) for name, one in columns.items()}
-    )
+    read_column = _column_reader(file, body, options, factors)
+    frame = pd.DataFrame({name: read_column(name, place) for name, place in places.items()})
     for _, values in frame.select_dtypes("number").items():
         if (infinite := np.isinf(values)).any():
             raise ValueError(f"{first(values, infinite)}; replace it, or remove the row")
@@ -78,7 +106,7 @@ def read_table(
     frame.attrs["totals"] = len(cells) - len(frame)
     needed = wanted or (list(frame) if options.missing == "drop" else [])
     table = complete_rows(frame, needed, options.missing)
-    if len(short := table.index.intersection(short_rows)):
+    if len(short := table.index.intersection(file.short_rows)):
         raise ValueError(f"row {short[0]} has fewer cells than the header, so its values may have shifted")
     return table
 

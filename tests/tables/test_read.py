@@ -10,6 +10,7 @@ import pytest
 from jaxel.tables import ReadOptions, formats, read_table, rows_as_in_file
 
 CLEAN = "cost,age\n1.5,30\n2.25,41\n"
+R_TABLE = '"cost" "age"\n"1" 1.5 30\n"3" 2.25 41\n'
 VALUES = {"cost": [1.5, 2.25], "age": [30, 41]}
 SIX_ROWS = "cost,age,name\n1.5,30,a\n2,41,b\n3,25,c\n1,60,d\n2,33,e\n4,50,f\n"
 
@@ -52,6 +53,14 @@ def saved(frame, kind, **options):
         'Costs, by age\n\n Cost , AGE ,note\n1.5,30,\n,,\n  \n2.25,41,"a,\nb"\n',
         'Exported by "Ann" today\nVariables:,2\n,cost,age\n0,15e-1,30.0\n1,+2.25,４１\n',
         "cost,age\n€1.50,30\n€2.25,41\n",
+        CLEAN.replace(",", " "),
+        "Costs by age\n\n  cost   age \n  1,5 \t 30\n 2,25    41 \n",
+        "# cost age\n1.5e+00 3.0e+01\n2.25e+00 4.1e+01\n",
+        *(R_TABLE.replace(" ", separator) for separator in " \t;,"),
+        *(R_TABLE.replace(" ", separator).replace('"', "") for separator in " \t"),
+        "cost\tage\nMazda RX4\t1.5\t30\nValiant\t2.25\t41\n",
+        '"cost" "a, b" "age"\n"Mazda RX4" 1.5 "c d" 30\n"Valiant" 2.25 NA 41\n',
+        "Report on cost by age\nname,cost,age\nA B C D E,1.5,30\nF G H I J,2.25,41\n",
     ],
 )
 def test_a_resaved_file_reads_like_the_clean_one(text, read):
@@ -102,6 +111,14 @@ def test_numbers(text, decimal, values, read):
         (CLEAN + "1e999,20\n", "'inf' in row 4"),
         (CLEAN + "3,\n", "'age' has a missing value in row 4.*--missing drop"),
         (CLEAN + "1,5,20\n", "row 4 has more cells"),
+        ("cost,age\n1,5,30\n2,25,41\n", "row 2 has more cells"),
+        ("name,cost,age\nAnn,1,5,30\nBob,2,25,41\n", "row 2 has more cells"),
+        ("cost\tage\n1.5\t30\t7\n2.25\t41\t8\n", "row 2 has more cells"),
+        ("town cost age\nBern 1 2\nSt Gallen 3 4\nChur 5 6\n", "row 3 has more cells.*a space"),
+        ("cost age id\n1 2 3\n4   5\n6 7 8\n", "row 3 has fewer cells"),
+        (R_TABLE.replace("cost", "costs"), "did you mean 'costs'"),
+        ("1 2\n3 4\n", "no header"),
+        ('"cost"x,"age\n', "row 1 .* quotes"),
         ("cost,age,note\n1,2,\n3,4,\n1,5,20,\n", "row 4 has more cells"),
         ("cost,age,id\n1,2,7\n3,4,8\n5,9\n", "row 4 has fewer cells"),
         ('cost,age,note\n1,2,"a\n3,4,b\n', "row 2 .* quotes"),
@@ -231,3 +248,90 @@ def test_a_models_message_gets_the_files_row(read):
     with pytest.raises(ValueError, match=r"^row 5 is singled out by 'row 1'$"):  # noqa: SIM117
         with rows_as_in_file(read("Title\n\n" + CLEAN)):
             raise ValueError("row 1, counting from 0, is singled out by 'row 1'")
+
+
+@pytest.mark.parametrize(("separator", "quote"), [(" ", '"'), (" ", ""), ("\t", ""), (",", '"')])
+def test_a_lone_column_with_row_names(separator, quote, read):
+    values = [345, 120, 678, 901, 234, 567, 890, 123, 456, 789]
+    rows = [f"{quote}{i}{quote}{separator}{value}\n" for i, value in enumerate(values, 1)]
+    assert read(f"{quote}cost{quote}\n" + "".join(rows), ["cost"])["cost"].tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        (R_TABLE, VALUES),
+        (CLEAN.replace(",", " | "), VALUES),
+        ("Hospital costs\n" + CLEAN.replace(",", ", "), VALUES),
+        ("body weight\n70\n81\n", {"body weight": [70, 81]}),
+        ("town\nNew York\nSan Jose\n", {"town": ["New York", "San Jose"]}),
+    ],
+)
+def test_spaces_where_no_column_is_named(text, columns, read):
+    assert read(text, [], only_wanted=False).to_dict("list") == columns
+
+
+@pytest.mark.parametrize("kind", ["csv", "excel"])
+def test_descriptions_below_the_header(kind, read):
+    costs = ["Total cost,\nin euros", '{"ImportId":"QID1"}', 1.5, 2.25, 4]
+    content = saved(pd.DataFrame({"cost": costs, "age": ["Age", "QID2", 30, 41, 7]}), kind, index=False)
+    with pytest.raises(ValueError, match=r"'Total cost.* in row 2.*--skip 2"):
+        read(content)
+    assert read(content, skip=2).to_dict("list") == {"cost": [1.5, 2.25, 4], "age": [30, 41, 7]}
+
+
+def test_values_that_mean_missing(read):
+    text = "cost;age\n1,5;30\n-9,0;5\n3;refused\n2,25;41\n7;-9\n"
+    with pytest.raises(ValueError, match="--na refused"):
+        read(text)
+    table = read(text, na=(-9, "refused"), missing="drop")
+    assert (table.to_dict("list"), table.attrs["dropped"]) == (VALUES, 3)
+
+
+@pytest.mark.parametrize("labels", [(), ("region",)])
+@pytest.mark.parametrize("dtype", [object, "category"])
+def test_the_label_na_in_parquet(labels, dtype, read):
+    frame = pd.DataFrame({"region": pd.Series(["NA", "EU", None, "NA"], dtype=dtype)})
+    table = read(saved(frame, "parquet"), ["region"], missing="drop", labels=labels)
+    assert table["region"].tolist() == ["NA", "EU", "NA"]
+
+
+def test_the_label_na_in_text(read, tmp_path):
+    text = "region,code\nNA,1\nEU,NA\n,2\nAS,3\n"
+    with pytest.raises(ValueError, match=r"row 2.*such as NA.*--labels region"):
+        read(text, ["region"])
+    assert read(text, ["region"], missing="drop", labels=("region",))["region"].tolist() == ["NA", "EU", "AS"]
+    assert read(text, ["code"], missing="drop", labels=("code",))["code"].tolist() == [1, 2, 3]
+    in_c = read_table(tmp_path / "table", ["region"], True, ReadOptions(missing="drop"), factors=["region"])
+    assert in_c["region"].tolist() == ["EU", "AS"]
+
+
+def labelled(codes, labels):
+    return saved(pd.DataFrame({"x": codes}), "stata", value_labels={"x": labels}, write_index=False)
+
+
+@pytest.mark.parametrize("codes", [[30, 41, 52], [1.5, 2.25, 7]])
+def test_stata_labels_that_match_no_value_leave_numbers(codes, read):
+    column = read(labelled(codes, {-9: "refused"}), "x")["x"]
+    assert (column.tolist(), column.dtype.kind in "if") == (codes, True)
+
+
+def test_stata_labels_on_a_few_values_need_the_users_word(read):
+    content = labelled([2, -9, 0, -8, 2, -7, 0], {-9: "refused", -8: "unsure", -7: "not asked"})
+    with pytest.raises(ValueError, match=r"'refused' in row 2.*--na -9 .*--numbers x .*--labels x"):
+        read(content, "x")
+    assert read(content, "x", na=("-9", -8, "not asked"), missing="drop")["x"].to_numpy().tolist() == [
+        2,
+        0,
+        2,
+        0,
+    ]
+    assert read(content, "x", numbers=("x",))["x"].sum() == -20
+    levels = read(content, "x", labels=("x",))["x"].cat.categories
+    assert list(levels) == ["refused", "unsure", "not asked", "0", "2"]
+
+
+def test_two_stata_codes_with_one_label_stay_apart(read):
+    column = read(labelled([9, 1, 8, 2], {1: "b", 2: "NA", 8: "other", 9: "other"}), "x")["x"]
+    assert column.tolist() == ["other (9)", "b", "other (8)", "NA"]
+    assert column.cat.codes.tolist() == [3, 0, 2, 1]
