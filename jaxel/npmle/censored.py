@@ -1,6 +1,5 @@
 """The mean of a function of a right-censored time, as a model."""
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,21 +12,12 @@ from jaxel.dual.divergences import EL
 from jaxel.dual.methods import Method
 from jaxel.dual.root import Root
 from jaxel.models.model import Model
+from jaxel.npmle.estimands import Of, estimand
 from jaxel.npmle.lifetimes import Lifetimes, after, before, product_limit, read_lifetimes, share
 from jaxel.npmle.likelihood import Sample, censored_root
-from jaxel.runtime import precision
 from jaxel.runtime.checks import check_finite
-from jaxel.runtime.functions import Function
-from jaxel.runtime.names import entry_names
-from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
+from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 from jaxel.runtime.status import Status
-
-Of = Callable | Sequence[Callable] | Mapping[str, Callable] | None
-
-_TAIL_NOTE = (
-    "The largest time was censored, and is counted as an event. So a mean that depends on later times is "
-    "restricted to that time: the mean lifetime and both ends of its interval may be too low."
-)
 
 
 def _group_means(theta: Float[Array, " p"], groups: int) -> Float[Array, "groups d"]:
@@ -46,11 +36,15 @@ class CensoredMean(Model):
     @property
     def largest_censored(self) -> Bool[AnyArray, "*batch"]:
         """Whether the largest time, in either group, was censored."""
-        return self.data["promoted"].any(-1)
+        return self.data["survivor"].any(-1)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return (_TAIL_NOTE,) if not is_traced(self.data) and self.largest_censored.any() else ()
+        if is_traced(self.data) or not (restricted := np.asarray(self.data["restricted"])).any():
+            return ()
+        horizons = np.unique(np.asarray(self.data["value"])[restricted])
+        horizon = f"{horizons[0]:.6g}" if len(horizons) == 1 else "that time"
+        return (f"The largest time was censored, so this is a restricted mean: that of min(T, {horizon}).",)
 
     def root(self, flat: Float[Array, " p"], method: Method, careful: bool = True) -> Root:
         if not isinstance(method, EL):
@@ -68,49 +62,13 @@ class CensoredMean(Model):
         # Each group is its own problem, one after the other: see `runtime.cores.must_run_alone`.
         roots = lax.map(of_group, (_group_means(flat, len(counts)), counts))
         status = jnp.where(roots.status.min() < Status.CONVERGED, roots.status.min(), roots.status.max())
+        unidentified = ~data["member"].any()
         return Root(
-            roots.log_ratio.sum(), roots.multiplier.ravel(), roots.rank.sum(dtype=jnp.int32), status
+            jnp.where(unidentified, jnp.nan, roots.log_ratio.sum()),
+            roots.multiplier.ravel(),
+            roots.rank.sum(dtype=jnp.int32),
+            jnp.where(unidentified, Status.UNIDENTIFIED, status),
         ).excluding(outside)
-
-
-def _values(of: Of, time: Float[AnyArray, " n"]) -> tuple[Float[AnyArray, "n d"], list[str]]:
-    """Each function of each time, and their names."""
-    if of is None:
-        return time[:, None], ["mean"]
-    if not all(map(callable, jax.tree.leaves(of, callable))):
-        raise ValueError("of must be a function of an array of times, or a list or dict of such functions")
-
-    def evaluate(function: Callable) -> Any:
-        try:
-            return precision.call(function, time)
-        except jax.errors.UnexpectedTracerError:  # It closes over a traced value.
-            return precision.call(
-                Function.__call__, Function.of(function).with_closure(lambda: (time,)), time
-            )
-
-    found = (
-        evaluate(of)
-        if callable(of)
-        else {k: evaluate(f) for k, f in of.items()}
-        if isinstance(of, Mapping)
-        else list(map(evaluate, of))
-    )
-    parts = (
-        list(found.values())
-        if isinstance(found, Mapping)
-        else found
-        if isinstance(found, list | tuple)
-        else [found]
-    )
-    columns = [as_numbers(part, "the result of `of`") for part in parts]
-    if not columns or any(column.ndim not in (1, 2) or len(column) != len(time) for column in columns):
-        raise ValueError(
-            f"of must give a row for each of the {len(time)} times, not shapes {[c.shape for c in columns]}"
-        )
-    values = numpy_for(columns).column_stack(columns)
-    if isinstance(found, Mapping) and len(found) == values.shape[1]:
-        return values, list(map(str, found))
-    return values, entry_names("mean", values.shape[1:] if values.shape[1] > 1 else ())
 
 
 def _members(group: Any, lifetimes: Lifetimes) -> Float[AnyArray, "groups n"]:
@@ -160,8 +118,9 @@ def censored_mean(
 ) -> Model:
     """A model for E of(T), where the time T is right-censored independently of its value.
 
-    The estimate is Kaplan and Meier's, and the likelihood is that of censored data, on the event times. Rows
-    at the largest time count as events, and the results say if any was censored.
+    The estimate is Kaplan and Meier's, and the likelihood is that of censored data, on the event times.
+    If the largest time was censored, the data do not say when its survivors fail. The plain mean is then the
+    one restricted to that time, in both groups, and `of` must be constant beyond it.
 
     Args:
         time: Of the event, or of censoring.
@@ -181,11 +140,13 @@ def censored_mean(
             f"the censored likelihood is not calibrated with {refused[0]}; it needs independent rows"
         )
     lifetimes = read_lifetimes(time, event, counts)
-    (values, names), members = _values(of, lifetimes.time), _members(group, lifetimes)
-    numpy, sizes = numpy_for(lifetimes, values, members), lifetimes.events + lifetimes.censored
-    largest = numpy.where(members * sizes > 0, lifetimes.time, -np.inf).max(1) @ members
-    promoted = (lifetimes.time == largest) & (lifetimes.censored > 0)
-    events = ((lifetimes.events > 0) | promoted) * 1.0
+    members, sizes = _members(group, lifetimes), lifetimes.events + lifetimes.censored
+    ends = numpy_for(lifetimes, members).where(members * sizes > 0, lifetimes.time, -np.inf).max(1)
+    survivors = (members > 0) & (lifetimes.time == ends[:, None]) & (lifetimes.censored > 0)
+    values, names, unidentified = estimand(of, lifetimes.time, ends, survivors)
+    numpy = numpy_for(lifetimes, values, members)
+    # The mass beyond a group's last time has one value, so its survivors count as events there.
+    events = ((lifetimes.events > 0) | survivors.any(0)) * 1.0
     values = numpy.where(
         events[:, None] > 0, values, numpy.asarray(values)[events.argmax()]
     )  # Censored times carry no mass.
@@ -206,10 +167,11 @@ def censored_mean(
     options.setdefault("names", names)
     data = {
         "pseudo": pseudo,
-        "member": members.T > 0,
+        "member": (members.T > 0) & ~unidentified,  # Without rows, `fit` too finds it unidentified.
         "value": values,
         "event": events > 0,
-        "promoted": promoted,
+        "survivor": survivors.any(0),
+        "restricted": survivors.any(0) & (of is None),
     }
     model = CensoredMean(
         _linearised,

@@ -3,11 +3,16 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 from jaxtyping import Float, Int
 
 from jaxel.models.data import as_vector
 from jaxel.runtime.checks import check_row_multipliers
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
+
+# As a share of a time. A day found by subtracting dates such as 2020.25 is off by a tenth of this.
+_ROUNDING_ERROR = 1e-9
+_DECIMALS = 6
 
 
 class Lifetimes(NamedTuple):
@@ -18,6 +23,27 @@ class Lifetimes(NamedTuple):
     censored: Float[AnyArray, " n"]
     """Each row's count is in `events` or here."""
     order: Int[AnyArray, " n"]
+
+
+def rounding_error(time: Float[AnyArray, "..."]) -> Float[AnyArray, "..."]:
+    """Times this close are the same time. Different whole numbers never are."""
+    relative = max(_ROUNDING_ERROR, 8 * float(np.finfo(time.dtype).eps))
+    return numpy_for(time).minimum(relative * abs(time), 0.5)
+
+
+def _with_ties_restored(time: Float[AnyArray, " n"]) -> Float[AnyArray, " n"]:
+    """Sorted times, with one value for those that only rounding error has parted.
+
+    The value must pass a user's test `t <= c` when c is the true time. So it is the short decimal that the
+    times surround, or else lies just below them all. Without such errors, no time changes.
+    """
+    numpy = numpy_for(time)
+    fixed = lax.stop_gradient(time) if is_traced(time) else time
+    is_first = numpy.append(True, ~(numpy.diff(fixed) <= rounding_error(fixed[1:])))
+    earliest = numpy.maximum.accumulate(numpy.where(is_first, fixed, -np.inf))
+    error, decimal = (fixed - earliest).max(), numpy.round(earliest, _DECIMALS)
+    restored = numpy.where(abs(decimal - earliest) <= error, decimal, earliest - error)
+    return time + numpy.where(error > 0, restored - fixed, 0)
 
 
 def _check_codes(event: Float[np.ndarray, " n"]) -> None:
@@ -49,13 +75,12 @@ def read_lifetimes(time: Any, event: Any, counts: Any) -> Lifetimes:
         sound = numpy.isfinite(time) & ((event == 0) | (event == 1)) & (counts >= 0) & (event * counts).any()
         counts = numpy.where(sound, counts, np.nan)
     order = numpy.argsort(time)
-    if (
-        is_traced(time, event) or not np.diff(numpy.asarray(time)[order]).all()
-    ):  # Sorting on two keys is far slower.
-        order = numpy.lexsort((-event, time))
-    time, events, censored = (
-        numpy.asarray(values)[order] for values in (time, event * counts, (1 - event) * counts)
-    )
+    time = numpy.asarray(time)[order]
+    if is_traced(time, event) or (np.diff(time) <= rounding_error(time[1:])).any():
+        time = _with_ties_restored(time)
+        # Sorting on two keys is far slower, so it is kept for ties.
+        order = order[numpy.lexsort((-numpy.asarray(event)[order], time))]
+    events, censored = (numpy.asarray(values)[order] for values in (event * counts, (1 - event) * counts))
     return Lifetimes(time, events, censored, order)
 
 

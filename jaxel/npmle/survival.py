@@ -7,15 +7,17 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxel.npmle.lifetimes import Lifetimes, product_limit, read_lifetimes
+from jaxel.npmle.lifetimes import Lifetimes, from_the_end, product_limit, read_lifetimes, rounding_error
 from jaxel.plots.tables import html_table
-from jaxel.runtime.checks import check_level
+from jaxel.runtime.checks import check_level, suggestion
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _ROUNDING = 1e-12  # A survival of exactly one half may be computed a little above it.
+_CALIBRATIONS = ("auto", "chi2")
+_SMALL_SAMPLE = 20
 
 
 @jax.tree_util.register_dataclass
@@ -23,8 +25,8 @@ _ROUNDING = 1e-12  # A survival of exactly one half may be computed a little abo
 class KaplanMeier:
     """The result of `kaplan_meier`. `survival` and `quantile` can be traced; the intervals cannot.
 
-    If the largest time was censored, the data say nothing of later times. The curve and its intervals then
-    keep their last values, and a quantile that the curve does not reach is infinite.
+    If the largest time was censored, the data say nothing of later times. The curve then keeps its last
+    value, its intervals reach down to 0, and a quantile that the curve does not reach is infinite.
     """
 
     _lifetimes: Lifetimes
@@ -38,7 +40,7 @@ class KaplanMeier:
         """P(T > t), for a time or an array of them."""
         t = as_numbers(t, "t")
         numpy = numpy_for(self, t)
-        passed = numpy.searchsorted(self._lifetimes.time, t, side="right")
+        passed = numpy.searchsorted(self._lifetimes.time, t + rounding_error(t), side="right")
         return numpy.where(
             numpy.isnan(t + self._survival[-1]), np.nan, numpy.append(1, self._survival)[passed]
         )[()]
@@ -77,38 +79,83 @@ class KaplanMeier:
         """The distinct times at which someone was censored."""
         return np.unique(np.asarray(self._lifetimes.time, float)[np.asarray(self._lifetimes.censored) > 0])
 
-    def confint(self, t: Any = None, level: float = 0.95) -> Float[np.ndarray, "... 2"]:
+    def _exposed(self, t: Float[np.ndarray, " m"]) -> Float[np.ndarray, " m"]:
+        """How many are still at risk after any events at t."""
+        time, events, censored = (np.asarray(values, float) for values in self._lifetimes[:3])
+        later_events = np.append(from_the_end(events), 0)[
+            np.searchsorted(time, t + rounding_error(t), "right")
+        ]
+        return (
+            later_events + np.append(from_the_end(censored), 0)[np.searchsorted(time, t - rounding_error(t))]
+        )
+
+    def _critical_values(self, t: Float[np.ndarray, " m"], level: float) -> Float[np.ndarray, " m"]:
+        """χ²'s, except where the statistic takes too few values to follow it."""
+        from scipy import special
+
+        size = float((self._lifetimes.events + self._lifetimes.censored).sum())
+        critical = np.full(len(t), special.chdtri(1, 1 - level))
+        if 1 < size < _SMALL_SAMPLE:
+            is_binomial = t <= self.censored_times.min(initial=np.inf)
+            critical[is_binomial] = special.fdtri(1, size - 1, level)
+        # If none or all have failed, this gives the exact one-sided binomial bound.
+        return np.where(np.isin(self.survival(t), (0, 1)), -2 * np.log1p(-level), critical)
+
+    def confint(
+        self, t: Any = None, level: float = 0.95, calibration: str = "auto"
+    ) -> Float[np.ndarray, "... 2"]:
         """Pointwise likelihood ratio intervals for P(T > t), by default at each of `times`.
 
-        The likelihood puts mass only at event times, so before the first of them the interval is (1, 1).
+        `calibration="chi2"` gives Thomas and Grunkemeier's, which let the curve drop only at event times,
+        and so are (1, 1) before the first. `"auto"` differs only where few have failed or few are at risk.
         """
         from scipy import special
 
         from jaxel.npmle.thomas_grunkemeier import survival_intervals
 
         check_level(level)
+        if calibration not in _CALIBRATIONS:
+            raise ValueError(f"unknown calibration {calibration!r}: {suggestion(calibration, _CALIBRATIONS)}")
         times, at_risk, events = self._event_table()
         t = times if t is None else np.asarray(as_numbers(t, "t"))
-        wanted, places = np.unique(np.searchsorted(times, t, side="right") - 1, return_inverse=True)
-        ends = np.ones((len(wanted), 2))
-        ends[wanted >= 0] = survival_intervals(
-            at_risk, events, wanted[wanted >= 0], special.chdtri(1, 1 - level)
-        )
+        points, places = np.unique(t, return_inverse=True)
+        if calibration == "auto":
+            exposed, critical = self._exposed(points), self._critical_values(points, level)
+        else:
+            exposed, critical = (
+                np.full(len(points), each) for each in (np.inf, special.chdtri(1, 1 - level))
+            )
+        last_event = np.searchsorted(times, points + rounding_error(points), side="right") - 1
+        late, ends = last_event >= 0, np.ones((len(points), 2))
+        ends[late] = survival_intervals(at_risk, events, last_event[late], exposed[late], critical[late])
+        ends[~late, 0] = np.exp(-critical[~late] / (2 * exposed[~late]))
         return np.where(np.isnan(t)[..., None], np.nan, ends[places.reshape(t.shape)])
 
-    def quantile_confint(self, probability: Any = 0.5, level: float = 0.95) -> Float[np.ndarray, "... 2"]:
+    def band(self, level: float = 0.95, calibration: str = "auto") -> tuple[np.ndarray, np.ndarray]:
+        """The start of follow-up and each distinct time, and the interval from each to the next."""
+        observed = np.union1d(self.times, self.censored_times)
+        starts = np.append(0 if observed[0] >= 0 else -np.inf, observed)
+        within = np.r_[-np.inf, observed[:-1] / 2 + observed[1:] / 2, np.inf]
+        return starts, self.confint(within, level, calibration)
+
+    def quantile_confint(
+        self, probability: Any = 0.5, level: float = 0.95, calibration: str = "auto"
+    ) -> Float[np.ndarray, "... 2"]:
         """[lower, upper): the times at which P(T ≤ t) = `probability` is accepted."""
-        remaining, (lower, upper) = np.asarray(_remaining(probability)), self.confint(level=level).T
-        times = np.append(self.times, np.inf)
+        remaining, (starts, ends) = np.asarray(_remaining(probability)), self.band(level, calibration)
+        times, (lower, upper) = np.append(starts, np.inf), ends.T
         first = np.searchsorted(-np.minimum.accumulate(lower), -remaining)
         past_last = np.searchsorted(-np.maximum.accumulate(upper[::-1])[::-1], -remaining, side="right")
         return np.stack([times[first], times[past_last]], -1)
 
-    def summary(self, level: float = 0.95) -> "pd.DataFrame":
+    def summary(self, level: float = 0.95, calibration: str = "auto") -> "pd.DataFrame":
         """At each event time: `at_risk`, `events`, `survival`, and the `lower` and `upper` ends for it."""
         import pandas as pd
 
-        (times, at_risk, events), (lower, upper) = self._event_table(), self.confint(level=level).T
+        (times, at_risk, events), (lower, upper) = (
+            self._event_table(),
+            self.confint(None, level, calibration).T,
+        )
         columns = {
             "at_risk": at_risk,
             "events": events,

@@ -4,6 +4,9 @@ With r at risk before an event time and a after it, the constrained survival is 
 statistic is 2 Σ [r log(1 + λ/r) - a log(1 + λ/a)], over the event times so far. Done directly, all the times
 would cost O(n²). But λ is small beside all except the last few a, so the earlier terms are a power series in
 λ, whose coefficients are running sums.
+
+The constrained curve may also drop at the time asked about, where no event was seen. With m still at risk
+there, that pays once λ reaches -m, and a drop by the factor exp(-h) adds 2mh to the statistic.
 """
 
 from typing import NamedTuple
@@ -46,7 +49,7 @@ class _Terms(NamedTuple):
         return multiplier * self._series(multiplier, _POWERS) + late.sum(0)
 
 
-def _solve(terms: _Terms, critical: float, guess: np.ndarray, limit: np.ndarray) -> np.ndarray:
+def _solve(terms: _Terms, critical: np.ndarray, guess: np.ndarray, limit: np.ndarray) -> np.ndarray:
     """The λ between 0 and `limit` at which the statistic is critical, by safeguarded Newton on its root."""
     inner, outer = np.zeros_like(guess), limit
     multiplier = np.where(abs(guess) < abs(limit), guess, limit / 2)
@@ -71,16 +74,27 @@ def _solve(terms: _Terms, critical: float, guess: np.ndarray, limit: np.ndarray)
     return multiplier
 
 
+def _log_lower_end(
+    terms: _Terms, critical: np.ndarray, guess: np.ndarray, limit: np.ndarray, exposed: np.ndarray
+) -> np.ndarray:
+    """As `log_factor`, at the lower end. -λ is at most `limit`, and at most the number still `exposed`."""
+    unspent = np.where(exposed < limit, critical - terms.statistic(-exposed), 0)
+    drops = unspent > 0
+    multiplier = np.where(drops, -exposed, _solve(terms, critical, -guess, np.where(drops, 0, -limit)))
+    return terms.log_factor(multiplier) - np.where(drops, unspent / (2 * exposed), 0)
+
+
 def survival_intervals(
     at_risk: Float[np.ndarray, " k"],
     events: Float[np.ndarray, " k"],
     wanted: Int[np.ndarray, " m"],
-    critical: float,
+    exposed: Float[np.ndarray, " m"],
+    critical: Float[np.ndarray, " m"],
 ) -> Float[np.ndarray, "m 2"]:
-    """Just after the event times numbered in `wanted`, which must be in order."""
+    """After the event times numbered in `wanted`, at times when `exposed` are still at risk."""
     # In these units the powers stay within range. The statistic scales with the counts.
     unit = at_risk[0] ** 0.5
-    at_risk, events, critical = at_risk / unit, events / unit, critical / unit
+    at_risk, events, exposed, critical = (values / unit for values in (at_risk, events, exposed, critical))
     left = np.maximum(at_risk - events, 0)
     usable = slice(len(left) - (left[-1] == 0))
     with np.errstate(all="ignore"):  # The last a may be 0. Its terms are never in the series.
@@ -112,10 +126,9 @@ def survival_intervals(
                 terms = _Terms(
                     sums[:, part], np.where(places <= last, left[np.minimum(places, last)], risk), risk
                 )
-                guess = np.where(left[last] > 0, np.sqrt(critical / variances[last]), at_risk[last])
-                lower = _solve(terms, critical, -guess, -np.minimum(reach[part], left[last]))
-                upper = _solve(terms, critical, guess, reach[part])
-                ends[part] = np.exp(
-                    [log_survival[starts[part]] + terms.log_factor(end) for end in (lower, upper)]
-                ).T
+                guess = np.where(left[last] > 0, np.sqrt(critical[part] / variances[last]), at_risk[last])
+                limit = np.minimum(reach[part], left[last])
+                lower = _log_lower_end(terms, critical[part], guess, limit, exposed[part])
+                upper = terms.log_factor(_solve(terms, critical[part], guess, reach[part]))
+                ends[part] = np.exp(log_survival[starts[part]] + [lower, upper]).T
     return ends

@@ -36,12 +36,20 @@ def survival(
     observed = np.append(curve.times, censored)
     times = np.concatenate([[min(0, observed.min())], curve.times, [observed.max()]])
     heights = np.append(1, curve.survival(times[1:]))
-    band = None if level is None else np.vstack([[1, 1], curve.confint(times[1:], level)])
+    band = None if level is None else curve.band(level)
 
     (one,) = canvas.panels(ax, 1)
     colour = one.step(times, heights, where="post", label=label)[0].get_color()
     if band is not None:
-        one.fill_between(times, band[:, 0], band[:, 1], step="post", color=colour, alpha=0.15, linewidth=0)
+        starts, ends = band
+        one.fill_between(
+            np.maximum(starts, times[0]),
+            *np.vstack([ends[:-1], ends[-2]]).T,
+            step="post",
+            color=colour,
+            alpha=0.15,
+            linewidth=0,
+        )
     if len(censored) <= _MOST_TICKS:
         one.plot(censored, curve.survival(censored), "|", color=colour, markersize=8)
     one.set_ylim(0, 1.03)

@@ -6,6 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from scipy import optimize
+from statsmodels.duration.survfunc import SurvfuncRight
 
 import jaxel
 from jaxel import Status
@@ -50,7 +51,7 @@ def test_stored_answers(case):
     found = {
         "estimate": fit.params[0],
         "statistic": fit.test(inputs["value"]).statistic,
-        "interval": fit.confint("mean"),
+        "interval": fit.confint("mean", calibration="chi2"),
     }
     for field, expected in case["expected"].items():
         np.testing.assert_allclose(found[field], expected, **case["tolerance"][field])
@@ -64,7 +65,7 @@ def test_the_small_example_by_the_mean_and_by_a_probability():
     greenwood = fit.params[0] * np.sqrt(sum(1 / (r * (r - 1)) for r in (12, 10, 7)))
     np.testing.assert_allclose(fit.std_errors, greenwood)
     np.testing.assert_allclose(
-        fit.confint("mean"), jaxel.npmle.kaplan_meier(TIME, EVENT).confint(3), rtol=1e-7
+        fit.confint("mean", calibration="chi2"), jaxel.npmle.kaplan_meier(TIME, EVENT).confint(3), rtol=1e-7
     )
 
 
@@ -99,15 +100,54 @@ def test_a_difference_between_groups_and_the_note_on_a_censored_tail():
     treated, control = (
         (part.weeks.to_numpy(), part.relapsed.to_numpy()) for _, part in trial.groupby("treatment")
     )
-    end = fit.confint("difference")[1]
+    end = fit.confint("difference", calibration="chi2")[1]
     found = optimize.minimize_scalar(
         lambda mean: em_statistic(*treated, lambda t: t - mean) + el_statistic(control[0] - mean - end),
         bounds=(15, 25),
         options={"xatol": 1e-4},
     )
     np.testing.assert_allclose([found.fun, fit.params.sum()], [CRITICAL, control[0].mean()], rtol=1e-6)
-    assert "largest time was censored" in str(fit).splitlines()[-1] == fit.summary().attrs["notes"][0]
+    assert (
+        "restricted mean: that of min(T, 35)" in str(fit).splitlines()[-1] == fit.summary().attrs["notes"][0]
+    )
     assert not jaxel.fit(censored_mean(TIME, EVENT)).notes
+
+
+def test_survival_to_the_end_of_follow_up_in_one_and_two_samples():
+    life, group = np.ceil(np.random.default_rng(0).exponential(30, 60)), np.arange(60) % 2
+    life[:2] = 20  # Events and survivors share the last time.
+    time, event = np.minimum(life, 20), (life <= 20) & (np.arange(60) % 7 != 3)
+    whole, first, second = (
+        SurvfuncRight(time[rows], event[rows]) for rows in (group < 2, group == 0, group == 1)
+    )
+    fit = jaxel.fit(censored_mean(time, event, lambda t: t > 20))
+    np.testing.assert_allclose(
+        [fit.params[0], fit.std_errors[0]], [whole.surv_prob[-1], whole.surv_prob_se[-1]], rtol=0.01
+    )
+    np.testing.assert_allclose(
+        fit.confint("mean", calibration="chi2"), jaxel.npmle.kaplan_meier(time, event).confint(20), rtol=1e-6
+    )
+    both = jaxel.fit(censored_mean(time, event, lambda t: t > 20, group=group))
+    np.testing.assert_allclose(both.params.cumsum(), [first.surv_prob[-1], second.surv_prob[-1]])
+    assert not fit.notes
+    assert not both.notes
+    assert not censored_mean(time, event, lambda t: np.minimum(t, 20)).notes
+
+
+def test_both_groups_means_are_restricted_to_the_shorter_follow_up():
+    model = censored_mean([1, 2, 4, 1, 3, 9], [1, 1, 0, 1, 1, 1], group=[0, 0, 0, 1, 1, 1])
+    np.testing.assert_allclose(model.init, [7 / 3, 1 / 3])
+    assert "min(T, 4)" in model.notes[0]
+
+
+def test_a_traced_function_that_varies_beyond_the_data_has_a_status(x64):
+    def fitted(event):
+        fit = jaxel.fit(censored_mean(TIME, event, lambda t: t))
+        return fit.params[0], fit.status
+
+    params, statuses = jax.jit(jax.vmap(fitted))(np.stack([EVENT, EVENT * (TIME < 6)]))
+    np.testing.assert_allclose(params, [4.065923, np.nan], atol=1e-6)
+    assert statuses.tolist() == [Status.CONVERGED, Status.UNIDENTIFIED]
 
 
 def test_derivatives_under_vmap_with_a_faulty_problem_in_the_batch(x64):
@@ -177,6 +217,12 @@ def test_coverage_in_a_study(write_config, tmp_path):
             lambda: censored_mean(TIME, EVENT, lambda t: jnp.log(5.5 - t)),
             r"of\(time\) has a non-finite.*row 6",
         ),
+        (lambda: censored_mean(TIME, TIME < 6, np.log), "6, was censored, and `of` varies beyond it"),
+        (
+            lambda: censored_mean(TIME, TIME < 6, {"a": lambda t: t > 6, "b": lambda t: t > 6.01}),
+            "identify 'b'",
+        ),
+        (lambda: censored_mean(TIME, EVENT, lambda t: t > 5, group=TIME > 2), "one group, 2, was censored"),
         (lambda: censored_mean(TIME, EVENT, group=TIME), "two different labels"),
         (lambda: censored_mean(TIME, EVENT, group=EVENT), "no events in the group 0"),
         (lambda: censored_mean(TIME, EVENT, cluster=TIME), "not calibrated with cluster"),
