@@ -67,7 +67,7 @@ class Chart(NamedTuple):
     fold: Fold | None
     function: Function | None
     """c, of the flat θ. None means `lhs @ θ`."""
-    exact: Float[Array, "3 p"] | None = None
+    exact: Float[Array, "values p"] | None = None
     """Values that θ takes exactly whenever it is within rounding of them."""
 
     @classmethod
@@ -121,6 +121,10 @@ class Chart(NamedTuple):
     def change(self, z: Float[Array, " p"]) -> Float[Array, " k"]:
         return product(self.lhs, product(self.scale, z))
 
+    def rounding(self, z: Float[Array, " p"]) -> Float[Array, ""]:
+        """In standard errors, how far rounding may take θ from the place that z stands for."""
+        return self.resolution * (1 + jnp.linalg.norm(lax.stop_gradient(z)))
+
     def linear_theta(self, z: Float[Array, " p"]) -> Float[Array, " p"]:
         """θ before any correction for the curvature of c."""
         free = self.centre + product(self.scale, z)
@@ -132,12 +136,7 @@ class Chart(NamedTuple):
             correction = known_root(_miss, _correction(*lax.stop_gradient((self, z))), (self, z))
             z += product(correction, self.normals)
         flat = self.linear_theta(z)
-        rounding = (
-            8
-            * self.resolution
-            * (1 + jnp.linalg.norm(lax.stop_gradient(z)))
-            * jnp.linalg.norm(self.scale, axis=1)
-        )
+        rounding = 8 * self.rounding(z) * jnp.linalg.norm(self.scale, axis=1)
         for values in [] if self.exact is None else self.exact:
             flat = jnp.where(abs(flat - values) <= rounding, values + (flat - lax.stop_gradient(flat)), flat)
         return flat

@@ -1,5 +1,6 @@
 """Searching out the answer to each query: one path, then other starts or a wider scan if it leaves doubt."""
 
+import enum
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxel.dual.newton import UNDECIDED
 from jaxel.inference.chart import Chart
 from jaxel.inference.estimate import NUDGE
 from jaxel.inference.objective import Effort, Objective
-from jaxel.inference.path import FINE_STRIDE, Path, Trail, follow
+from jaxel.inference.path import FINE_STRIDE, MAX_CROSSINGS, Path, Trail, follow, horizon
 from jaxel.inference.restarts import NUM_RESTARTS, Survey, restart, survey
 from jaxel.runtime.batches import choose
 from jaxel.runtime.functions import Function
@@ -22,6 +23,7 @@ _FIRST_STRIDE = 6  # In standard errors.
 _FEWEST_RESTARTS = 4
 _MAX_RESTARTS = 4 * NUM_RESTARTS
 _SUSPECT = 2  # A set that reaches this many times as far as Wald's may have other pieces.
+_FAR_TEST = 1e4  # In standard errors.
 
 
 class Query(NamedTuple):
@@ -38,6 +40,26 @@ class Query(NamedTuple):
     scan: Bool[Array, "*queries"]
     """Whether to look for every piece of the set, even if nothing suggests that it has several."""
     wanted: Bool[Array, "*queries"]
+
+
+class _Stage(enum.IntEnum):
+    """A scan follows one valley of the profile, but with weak instruments a half-line can lie in another."""
+
+    OUTWARDS = 0
+    FAR_TEST = 1
+    """Of a distant value, if the scan rejected any. A test tries other valleys."""
+    RETURN = 2
+    """From a distant value that is accepted, to where its piece of the set begins."""
+
+
+class _Agenda(NamedTuple):
+    trails: Trail
+    waiting: Bool[Array, " queries"]
+    scan: Bool[Array, " queries"]
+    stage: Int[Array, ""]
+    """Of the first query that is waiting."""
+    last_z: Float[Array, " p"]
+    """Where the previous stage ended."""
 
 
 class _Exploration(NamedTuple):
@@ -67,12 +89,11 @@ def readiness_for(objective: Objective, effort: Effort) -> Int[Array, ""]:
 def geometry(objective: Objective, function: Function | None, query: Query) -> tuple[Chart, Array, Array]:
     """The chart, the unit direction of the path, and the distance to a test's hypothesis."""
     chart, model = Chart.of(objective, query.lhs, function), objective.model
-    if model.bounded or not model.traits.smooth:
-        sets_one = (
-            (query.lhs != 0) & ((query.lhs != 0).sum(1) == 1)[:, None] & query.is_test & (function is None)
-        )
-        values = jnp.where(sets_one, query.target[:, None] / query.lhs, -jnp.inf).max(0)
-        chart = chart._replace(exact=lax.stop_gradient(jnp.vstack([values, model.bounds])))
+    sets_one = (query.lhs != 0) & ((query.lhs != 0).sum(1) == 1)[:, None] & query.is_test & (function is None)
+    values = jnp.where(sets_one, query.target[:, None] / query.lhs, -jnp.inf).max(0, keepdims=True)
+    chart = chart._replace(
+        exact=lax.stop_gradient(jnp.vstack([values, model.bounds]) if model.bounded else values)
+    )
     shortest = lax.stop_gradient(
         chart.towards(jnp.where(query.is_test, query.target - chart.value, query.target))
     )
@@ -80,17 +101,25 @@ def geometry(objective: Objective, function: Function | None, query: Query) -> t
     return chart, shortest / jnp.where(distance > 0, distance, 1), distance
 
 
-def _explore(objective: Objective, function: Function | None, query: Query, effort: Effort) -> Trail:
+def _explore(
+    objective: Objective, function: Function | None, query: Query, effort: Effort, stage: Array, last_z: Array
+) -> Trail:
     """Follows the path from the estimate, then checks its end against other starts at the same distance."""
     chart, direction, distance = geometry(objective, function, query)
+    far_test, returning = stage == _Stage.FAR_TEST, stage == _Stage.RETURN
+    far = min(_FAR_TEST, horizon(distance.dtype))
+    query = choose(
+        far_test, query._replace(critical=query.critical + jnp.inf, is_test=far_test, scan=~far_test), query
+    )
+    direction, distance = jnp.where(returning, -direction, direction), jnp.where(far_test, far, distance)
     blank, zero, p = Trail.blank(objective, chart), jnp.zeros_like(distance), len(direction)
     goal = jnp.where(query.is_test, distance, jnp.where(distance > 0, jnp.inf, 0))
-    origin = NUDGE * objective.model.bounded * chart.free.sum(1)
+    origin = jnp.where(returning, last_z, NUDGE * objective.model.bounded * chart.free.sum(1))
     no_shift = jnp.zeros(objective.estimate.varies.shape, direction.dtype)
     outwards = Path(
         origin=origin,
         direction=direction,
-        start=zero,
+        start=zero - returning * far,
         goal=goal,
         stride=zero + _FIRST_STRIDE,
         critical=query.critical,
@@ -163,16 +192,47 @@ def _explore(objective: Objective, function: Function | None, query: Query, effo
     return lax.while_loop(lambda now: now.going_out | (now.restarts < now.last), leg, start).best
 
 
+def _with_half_line(trail: Trail, back: Trail) -> Trail:
+    """Adds the values that `back` passed on its way in from afar, and all beyond them."""
+    begins = jnp.where(back.inside, 0, -back.distance)
+    places = jnp.arange(MAX_CROSSINGS)
+    before = ((places < trail.num_crossings) & (trail.crossings < begins)).sum(dtype=jnp.int32)
+    return trail._replace(
+        crossings=jnp.where(places == before, begins, trail.crossings),
+        num_crossings=jnp.minimum(before + before % 2, MAX_CROSSINGS - 1),
+        status=back.status,
+        lowest=jnp.minimum(trail.lowest, back.lowest),
+    )
+
+
+def _after_stage(
+    objective: Objective, query: Query, stage: Array, earlier: Trail, found: Trail
+) -> tuple[Trail, Int[Array, ""]]:
+    """The query's trail so far, and the stage that comes next. `OUTWARDS` is that of the next query."""
+    outwards, far_test = stage == _Stage.OUTWARDS, stage == _Stage.FAR_TEST
+    converged = found.status == Status.CONVERGED
+    rejects = found.num_crossings > 0
+    # A scan that left the hull for good shows that the parameter is well identified.
+    doubtful = outwards & query.scan & ~query.is_test & converged & rejects & found.ended_feasible
+    accepted = far_test & converged & (found.point.value - objective.estimate.minimum <= query.critical)
+    trail = choose(outwards, found, choose(far_test, earlier, _with_half_line(earlier, found)))
+    return trail, jnp.where(doubtful | accepted, stage + 1, jnp.int32(_Stage.OUTWARDS))
+
+
 def explore_all(objective: Objective, function: Function | None, queries: Query, effort: Effort) -> Trail:
     """One query at a time. If either end of an interval suggests other pieces, both are scanned."""
     count = len(queries.critical)
     may_split = bool(objective.model.traits.smooth) and not _is_convex(objective, function)
+    has_valleys = may_split and len(objective.estimate.params) > 1 and effort != Effort.BRIEF
 
-    def answer_next(state: tuple[Trail, Array, Array]) -> tuple[Trail, Array, Array]:
-        trails, waiting, scan = state
-        index = waiting.argmax()
-        query = jax.tree.map(lambda field: field[index], queries._replace(scan=scan))
-        trail = _explore(objective, function, query, effort)
+    def answer_next(now: _Agenda) -> _Agenda:
+        index, stage = now.waiting.argmax(), now.stage if has_valleys else jnp.int32(_Stage.OUTWARDS)
+        query, earlier = jax.tree.map(
+            lambda field: field[index], (queries._replace(scan=now.scan), now.trails)
+        )
+        trail = found = _explore(objective, function, query, effort, stage, now.last_z)
+        if has_valleys:
+            trail, stage = _after_stage(objective, query, stage, earlier, found)
         far = (trail.num_crossings == 0) | (trail.distance**2 > _SUSPECT**2 * query.critical)
         suspect = (
             may_split & ~query.is_test & ~query.scan & (far | (objective.estimate.rival < query.critical))
@@ -181,9 +241,10 @@ def explore_all(objective: Objective, function: Function | None, queries: Query,
             trail, suspect = trail._replace(status=jnp.where(suspect, UNDECIDED, trail.status)), False
         again = suspect & (jnp.arange(count) // 2 == index // 2) & queries.wanted
         trails = jax.tree.map(
-            lambda fields, field: lax.dynamic_update_index_in_dim(fields, field, index, 0), trails, trail
+            lambda fields, field: lax.dynamic_update_index_in_dim(fields, field, index, 0), now.trails, trail
         )
-        return trails, (waiting & (jnp.arange(count) != index)) | again, scan | again
+        finished = (jnp.arange(count) == index) & (stage == _Stage.OUTWARDS)
+        return _Agenda(trails, (now.waiting & ~finished) | again, now.scan | again, stage, found.point.z)
 
     blank = Trail.blank(objective, Chart.unconstrained(objective))._replace(
         status=jnp.int32(Status.CONVERGED)
@@ -192,4 +253,5 @@ def explore_all(objective: Objective, function: Function | None, queries: Query,
     # With no finite critical value, even infeasible values are accepted.
     waiting &= queries.is_test | (queries.critical < jnp.inf)
     trails = jax.tree.map(lambda field: jnp.broadcast_to(field, (count, *field.shape)), blank)
-    return lax.while_loop(lambda state: state[1].any(), answer_next, (trails, waiting, queries.scan))[0]
+    agenda = _Agenda(trails, waiting, queries.scan, jnp.int32(_Stage.OUTWARDS), blank.point.z)
+    return lax.while_loop(lambda now: now.waiting.any(), answer_next, agenda).trails

@@ -93,7 +93,9 @@ def descend(
     def try_point(now: _Descent) -> _Descent:
         best, first = now.best, now.steps == 0
         move = now.length * best.step
-        (value, (multiplier, doubt)), gradient = jax.value_and_grad(statistic, has_aux=True)(best.z + move)
+        # Projected afresh, because a steep slope across the plane leaks into each step by rounding.
+        z = start.z + product(free, best.z - start.z + move)
+        (value, (multiplier, doubt)), gradient = jax.value_and_grad(statistic, has_aux=True)(z)
         value = jnp.where(jnp.isfinite(gradient).all(), value, jnp.inf)
         noise = resolution * (1 + value + jnp.linalg.norm(gradient) * (1 + jnp.linalg.norm(best.z)))
         expected = 2 * now.length * best.gain
@@ -109,9 +111,7 @@ def descend(
         step = -product(free, product(inverse, product(free, gradient)))
         new = choose(
             accepted,
-            Point(
-                best.z + move, value, gradient, inverse, step, multiplier, best.settled, best.homing, doubt
-            ),
+            Point(z, value, gradient, inverse, step, multiplier, best.settled, best.homing, doubt),
             best,
         )
 

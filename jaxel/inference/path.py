@@ -6,7 +6,7 @@ outside it, the path begins with moments shifted to balance there, and withdraws
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -37,6 +37,7 @@ class Path(NamedTuple):
     origin: Float[Array, " p"]
     direction: Float[Array, " p"]
     start: Float[Array, ""]
+    """Negative on the way back to the estimate, which ends at 0 or at the first crossing."""
     goal: Float[Array, ""]
     """Infinite when looking for crossings."""
     stride: Float[Array, ""]
@@ -90,6 +91,9 @@ class Trail(NamedTuple):
     """Out, in, out, ..."""
     num_crossings: Int[Array, ""]
     status: Int[Array, ""]
+    lowest: Float[Array, ""]
+    """The least statistic of any probe."""
+    ended_feasible: Bool[Array, ""]
 
     @property
     def inside(self) -> Bool[Array, ""]:
@@ -104,6 +108,8 @@ class Trail(NamedTuple):
             jnp.full(MAX_CROSSINGS, point.value),
             jnp.int32(0),
             jnp.int32(RUNNING),
+            point.value,
+            jnp.array(False),
         )
 
 
@@ -145,10 +151,19 @@ def _recorded(trail: Trail, point: Point, distance: Array) -> Trail:
     """With one more crossing. When there is no room, the last gap is closed instead."""
     full, outwards = trail.num_crossings == MAX_CROSSINGS, trail.inside
     crossings = jnp.where(jnp.arange(MAX_CROSSINGS) == trail.num_crossings, distance, trail.crossings)
-    last = choose(outwards, (point, distance), (trail.point, trail.distance))
-    return Trail(
-        *last, crossings, trail.num_crossings + jnp.where(full, -1, 1).astype(jnp.int32), trail.status
-    )
+    point, distance = choose(outwards, (point, distance), (trail.point, trail.distance))
+    count = trail.num_crossings + jnp.where(full, -1, 1).astype(jnp.int32)
+    return trail._replace(point=point, distance=distance, crossings=crossings, num_crossings=count)
+
+
+def horizon(dtype: Any) -> float:
+    """In standard errors. A set that reaches it is taken to be unbounded."""
+    return float(jnp.finfo(dtype).eps) ** -0.45
+
+
+def _width(distance: Float[Array, ""]) -> Float[Array, ""]:
+    """Of a valley, relative to that at the estimate."""
+    return jnp.maximum(abs(distance) / _QUADRATIC, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,27 +184,35 @@ class _Follower:
         return self.path.goal < jnp.inf
 
     @property
+    def returning(self) -> Bool[Array, ""]:
+        return self.path.start < 0
+
+    @property
     def goal(self) -> Float[Array, ""]:
-        """Without one, a horizon: a set that reaches it is taken to be unbounded."""
-        return jnp.where(self.has_goal, self.path.goal, float(jnp.finfo(self.path.goal.dtype).eps) ** -0.45)
+        """Without one, the horizon, or the estimate on the way back."""
+        return jnp.where(self.has_goal, self.path.goal, ~self.returning * horizon(self.path.goal.dtype))
 
     def shortest(self, now: _Walk) -> Float[Array, ""]:
         """The least stride that means anything."""
-        return jnp.maximum(now.distance, 1) * (
+        return jnp.maximum(abs(now.distance), 1) * (
             1e-11 + self.chart.resolution if self.smooth else STEP_TOLERANCE
         )
+
+    def untried(self, z: Float[Array, " p"], distance: Float[Array, ""]) -> Point:
+        return Point.untried(z, self.chart.free / 2 * _width(distance) ** 2, len(self.path.shift))
 
     def start(self, trail: Trail) -> _Walk:
         path, has_goal = self.path, self.has_goal
         wald = jnp.sqrt(path.critical)
         stride = jnp.where(path.scan, FINE_STRIDE, jnp.where(has_goal, path.stride, 2 * wald))
         first = jnp.where(path.start > 0, stride / 16, jnp.where(has_goal, stride, jnp.minimum(stride, wald)))
+        homewards = jnp.where(self.returning, product(self.chart.free, path.origin) / path.start, 0)
         return _Walk(
             trail=trail._replace(status=jnp.int32(RUNNING)),
-            near=Point.untried(path.origin, self.chart.free / 2, len(path.shift)),
+            near=self.untried(path.origin, path.start),
             near_distance=path.start,
             far_distance=jnp.full_like(stride, jnp.inf),
-            velocity=path.direction,
+            velocity=path.direction + homewards,
             stride=stride,
             distance=jnp.minimum(path.start + first, self.goal),
             blocked=jnp.array(False),
@@ -217,8 +240,10 @@ class _Follower:
             + (now.distance - now.near_distance) * now.velocity
             + (near.settled & ~now.blocked) * near.step
         )
+        on_path = path.origin + (now.distance - path.start) * path.direction
+        z = on_path + product(chart.free, z - on_path)
         # Valleys widen with distance. Too long a first step is soon mended; too short a one looks settled.
-        widening = jnp.maximum(now.distance, _QUADRATIC) / jnp.maximum(now.near_distance, _QUADRATIC)
+        widening = _width(now.distance) / _width(now.near_distance)
         start = Point.untried(z, near.inverse * widening**2, len(path.shift))._replace(doubt=near.doubt)
         if self.smooth:
             max_steps = (20 if self.effort == Effort.BRIEF else 100) + 5 * len(z)
@@ -230,9 +255,10 @@ class _Follower:
     def read(self, now: _Walk, point: Point) -> _Reading:
         path, near, t, inside = self.path, now.near, now.distance, now.trail.inside
         gap, feasible = t - now.near_distance, point.value < jnp.inf
-        polished = choose(
-            point.settled, point._replace(z=point.z + point.step, value=point.value - point.gain), point
+        stepped = point._replace(
+            z=point.z + product(self.chart.free, point.step), value=point.value - point.gain
         )
+        polished = choose(point.settled, stepped, point)
         excess = jnp.maximum(polished.value - self.objective.estimate.minimum, 0)
 
         secant = (polished.z - near.z - near.settled * near.step) / gap
@@ -276,6 +302,7 @@ class _Follower:
         )
         trail = choose(crossed, _recorded(now.trail, located, place), now.trail)
         trail = choose(has_goal, trail._replace(point=located, distance=t), trail)
+        trail = trail._replace(lowest=jnp.minimum(trail.lowest, point.value), ended_feasible=seen.feasible)
 
         arrived = (t == self.goal) & (
             seen.walled | seen.feasible & ~seen.beyond & (point.settled | ~has_goal)
@@ -287,7 +314,7 @@ class _Follower:
         verdicts = [
             (crossed & seen.feasible & ~point.settled & ~has_goal, Status.NO_OPTIMUM),
             (seen.walled & has_goal, Status.INFEASIBLE),
-            (arrived | endless | (crossed & ~path.scan), Status.CONVERGED),
+            (arrived | endless | (crossed & (~path.scan | self.returning)), Status.CONVERGED),
             (stuck | spent, Status.NO_OPTIMUM),
         ]
         status = first_verdict(verdicts, RUNNING)
@@ -306,20 +333,22 @@ class _Follower:
         )
         bend = abs(seen.excess - excess - gap * (seen.slope + slope) / 2) + gap * abs(seen.slope - slope) / 4
         clearance = jnp.minimum(abs(seen.excess - critical), abs(excess - critical))
-        return (
-            self.path.scan & self.smooth & (excess < jnp.inf) & (gap > 0.01) & (bend > 0.05 + clearance / 20)
-        )
+        # Past an infeasible stretch, a profile that is already rising has been lower.
+        overshot = ~now.trail.inside & (seen.slope > 0) & (gap > 0.01 * now.distance)
+        bends = jnp.where(excess < jnp.inf, bend > 0.05 + clearance / 20, overshot)
+        return self.path.scan & self.smooth & (gap > 0.01) & bends
 
     def walk(self, now: _Walk) -> _Walk:
         seen = self.read(now, self.probe(now))
         trail, crossed = self.conclude(now, seen)
         t, gap, same_side = now.distance, now.distance - now.near_distance, seen.feasible & ~seen.beyond
-        # Outside the set, a scan strides on through an infeasible stretch, at the last velocity.
+        # Outside the set, a scan strides on through an infeasible stretch in a straight line from the
+        # estimate. The valley's shape beside the hull's edge says nothing about what lies past it.
         lost = seen.walled | (~seen.feasible & ~now.trail.inside & (now.near.value == jnp.inf))
         rough = same_side & ~crossed & self.may_hide_a_crossing(now, seen)
         advanced = (same_side & ~rough) | crossed | lost
 
-        blind = Point.untried(now.near.z + gap * now.velocity, now.near.inverse, len(self.path.shift))
+        blind = self.untried(t * self.path.direction, t)
         near = choose(advanced, choose(seen.feasible, seen.point, blind), now.near)._replace(
             doubt=seen.point.doubt
         )
@@ -327,12 +356,14 @@ class _Follower:
         upper = jnp.where(crossed | lost | (lower >= upper), jnp.inf, upper)
 
         stride = jnp.select([rough, seen.feasible], [gap / 2, jnp.maximum(now.stride, 2 * gap)], gap / 4)
-        scanning = jnp.maximum(FINE_STRIDE, lower * jnp.select([lower < 100, lower < 1e4], [0.25, 1.0], 4.0))
+        growth = jnp.select([abs(lower) < 100, abs(lower) < 1e4], [0.25, 1.0], 4.0)
+        scanning = jnp.maximum(FINE_STRIDE, jnp.maximum(lower * growth, -lower * growth / (1 + growth)))
         stride = jnp.where(lost, scanning, jnp.where(self.path.scan, jnp.minimum(stride, scanning), stride))
         halfway = jnp.maximum((lower + upper) / 2, lower + self.shortest(now) / 2)
         following = jnp.where(~crossed & (seen.newton > lower) & (seen.newton < upper), seen.newton, halfway)
         following = jnp.minimum(following, jnp.minimum(lower + stride, self.goal))
         velocity = jnp.where(advanced | (now.probes == 0), seen.velocity, now.velocity)
+        velocity = jnp.where(lost, self.path.direction, velocity)
         return _Walk(trail, near, lower, upper, velocity, stride, following, ~seen.feasible, now.probes + 1)
 
 

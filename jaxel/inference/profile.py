@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
@@ -17,7 +17,11 @@ from jaxel.inference.path import MAX_CROSSINGS, STEP_TOLERANCE, Trail
 from jaxel.runtime.batches import choose
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root
-from jaxel.runtime.status import Status
+from jaxel.runtime.status import Status, first_verdict
+
+_BELOW_SMOOTH = 1e-3  # How far the statistic may be below the estimate's, as a share of 1 + that.
+_BELOW_STEPS = 0.5  # Their statistic is jagged, so its least value is known only roughly.
+_UNRESOLVED = 0.1  # The share of a moment's size by which rounding the hypothesis may change it.
 
 
 class Answer(NamedTuple):
@@ -78,11 +82,40 @@ def _exact_jump(objective: Objective, query: Query, inside: Array, outside: Arra
     return jnp.clip(jump, *objective.model.bounds)
 
 
+def _beats_the_estimate(objective: Objective, statistic: Float[Array, ""]) -> Bool[Array, ""]:
+    estimate = objective.estimate
+    margin = jnp.where(estimate.smooth, _BELOW_SMOOTH + 100 * estimate.resolution, _BELOW_STEPS)
+    return statistic < estimate.minimum - margin * (1 + estimate.minimum)
+
+
+def _rests_on_rounding(objective: Objective, chart: Chart, z: Array, flat: Array) -> Bool[Array, ""]:
+    """Whether the moments change much within the rounding error of c(θ), so are not those of its value."""
+    model, estimate = objective.model, objective.estimate
+    if model.traits.unique_root or model.traits.smooth is False or not model.traits.has_rows:
+        return jnp.array(False)  # Ready-made moments are never so steep, and steps always are.
+    nudge = chart.rounding(z) * product(chart.scale, chart.normals.sum(0))
+    nudged = jnp.where((flat == chart.exact).any(0), flat, flat + nudge)
+    g, beside = jax.vmap(lambda flat: model.rows(flat).g)(jnp.stack([flat, nudged]))
+    return estimate.smooth & (estimate.varies & (abs(beside - g).max(0) > _UNRESOLVED * abs(g).max(0))).any()
+
+
+def _carried_by_the_estimate(chart: Chart, objective: Objective) -> Chart:
+    """The same chart. Where a moment does not vary, z cannot follow the data, so the centre does."""
+    params = objective.estimate.params
+    params = jnp.where(objective.estimate.varies.all(), lax.stop_gradient(params), params)
+    value = _constraint(chart, params)
+    return chart._replace(
+        centre=chart.centre + (params - lax.stop_gradient(params)),
+        value=chart.value + (value - lax.stop_gradient(value)),
+    )
+
+
 def _answer(
     objective: Objective, function: Function | None, query: Query, trail: Trail, effort: Effort
 ) -> Answer:
     estimate, model = objective.estimate, objective.model
     chart, direction, _ = geometry(objective, function, query)
+    chart = _carried_by_the_estimate(chart, objective)
     readiness = readiness_for(objective, effort)
     status = jnp.where(readiness == Status.CONVERGED, trail.status, readiness)
     # Where the data do not vary, c cannot move at all.
@@ -94,6 +127,9 @@ def _answer(
     )
     unreachable = query.is_test & (abs(chart.change(chart.towards(wanted)) - wanted) > slack).any()
     status = jnp.where(unreachable & (readiness == Status.CONVERGED), Status.INFEASIBLE, status)
+    lowest = jnp.where(query.is_test, trail.point.value, trail.lowest)
+    searched = (status == Status.CONVERGED) | (status == Status.NO_OPTIMUM)
+    status = jnp.where(searched & _beats_the_estimate(objective, lowest), Status.LOCAL_OPTIMUM, status)
     answered = (status == Status.CONVERGED) & (trail.inside == query.is_test)
 
     excess = jnp.maximum(trail.point.value - lax.stop_gradient(estimate.minimum), 0)
@@ -104,6 +140,11 @@ def _answer(
     solution = known_root(_conditions, found, (objective, query, chart, direction, (at_level, answered)))
     solution = refusing_jumps(objective, solution)
     z, params = solution[:-1], chart.theta(solution[:-1])
+
+    unresolved = (
+        answered & query.is_test & _rests_on_rounding(*lax.stop_gradient((objective, chart, z, params)))
+    )
+    status, answered = jnp.where(unresolved, Status.NO_OPTIMUM, status), answered & ~unresolved
 
     heading = jnp.where(query.target == 0, 0, chart.change(direction))
     end = chart.value + jnp.where(
@@ -162,9 +203,8 @@ def answer_point(objective: Objective, flat: Float[Array, " p"], effort: Effort)
     root = objective.replace(varies=jnp.ones_like(estimate.varies)).root(flat, effort)
     excess, df, status = 0 - 2 * root.log_ratio, root.rank, root.status
     if objective.overidentified or objective.model.bounded or objective.solver_method is not objective.method:
-        status = jnp.where(estimate.status == Status.CONVERGED, status, estimate.status)
-        excess = jnp.where(
-            estimate.status == Status.CONVERGED, jnp.maximum(excess - estimate.minimum, 0), jnp.nan
-        )
+        no_estimate, beaten = estimate.status != Status.CONVERGED, _beats_the_estimate(objective, excess)
+        status = first_verdict([(no_estimate, estimate.status), (beaten, Status.LOCAL_OPTIMUM)], status)
+        excess = jnp.where(no_estimate | beaten, jnp.nan, jnp.maximum(excess - estimate.minimum, 0))
         df = jnp.minimum(df, len(flat))
     return Answer(excess, flat, df, flat[:0], flat[:0], status)

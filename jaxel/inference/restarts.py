@@ -21,6 +21,7 @@ from jaxel.runtime.status import Status
 _LENGTHS = np.array([1.5, -1.5, 4, -4, 0.7, -0.7, 2.5, -2.5, 7, -7, 1, -1])  # Times the distance from θ̂.
 _ROWS = len(_LENGTHS) // 2
 _DRIFT = 0.75
+_RUNAWAY = 1000  # Times the distance from θ̂.
 
 NUM_RESTARTS = len(_LENGTHS)
 
@@ -32,7 +33,7 @@ class Survey(NamedTuple):
 
 def survey(objective: Objective, chart: Chart, trail: Trail) -> Survey:
     point, model = trail.point, objective.model
-    distance = jnp.maximum(trail.distance, 2)
+    distance = jnp.maximum(abs(trail.distance), 2)
     index, slopes = model.row_slopes(model.confine(chart.linear_theta(point.z))[0], point.multiplier)
     slopes = product(slopes, product(chart.scale, chart.free))
     lengths = jnp.sqrt(product(slopes**2, jnp.ones_like(point.z)))  # XLA sums short rows slowly.
@@ -60,13 +61,13 @@ def restart(
     index: Int[Array, ""],
 ) -> Path:
     """The path that minimises from another start, over the plane that holds `through`."""
-    length = jnp.asarray(_LENGTHS.astype(through.dtype))[index] * jnp.maximum(jnp.linalg.norm(through), 1)
+    distance = jnp.maximum(jnp.linalg.norm(through), 1)
+    length = jnp.asarray(_LENGTHS.astype(through.dtype))[index] * distance
     converged = best.status == Status.CONVERGED
-    origin = (
-        through
-        + jnp.where(converged, product(chart.free, best.point.z), 0)
-        + length * found.directions[index // 2]
-    )
+    # Round a search that ran off to infinity, as weak instruments allow, every start would be the same.
+    is_centre = converged & (jnp.linalg.norm(best.point.z) < _RUNAWAY * distance)
+    aside = jnp.where(is_centre, best.point.z, 0) + length * found.directions[index // 2]
+    origin = through + product(chart.free, aside)
     home = choose(converged, best.point, best.point._replace(value=jnp.full_like(length, jnp.inf)))
     path = Path.settling(objective, chart, origin, home, jnp.array(True))
     # The statistic rises as the shift is withdrawn, so a path that passes the best value can be given up.

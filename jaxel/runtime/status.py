@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     DEGENERATE = 12
     IMPROPER = 13
     NO_START = 14
+    LOCAL_OPTIMUM = 15
 
     @property
     def message(self) -> str:
@@ -58,6 +59,10 @@ _MESSAGES = {
     Status.NO_OPTIMUM: (
         "the search over the parameters did not reach an optimum; check that the moments are finite and "
         "smooth there, and give bounds to keep the search within their domain"
+    ),
+    Status.LOCAL_OPTIMUM: (
+        "a parameter was found that fits the moments better than the estimate, which is therefore only a "
+        "local optimum; fit again with an init nearer the value in question, or with bounds that exclude it"
     ),
     Status.IMPROPER: "the posterior is improper, since the likelihood levels off; give a proper prior",
     Status.NO_START: (
