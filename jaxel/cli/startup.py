@@ -2,9 +2,11 @@
 
 import atexit
 import gc
-import warnings
+from pathlib import Path
 
 import platformdirs
+
+from jaxel.cli.cache import replace_damaged_entries, trim
 
 _SMALL_WORK = 2**17  # Rows × parameters². Below this, optimising the code takes longer than it saves.
 
@@ -13,10 +15,10 @@ def keep_compiled_code() -> None:
     import jax
 
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jaxel"))
+        trim(folder := platformdirs.user_cache_path("jaxel"))
+        jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # JAX compiles afresh if the folder is damaged or read-only, so there is nothing for a user to do.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    replace_damaged_entries(Path(jax.config.jax_compilation_cache_dir))  # type: ignore[attr-defined]
 
 
 def collect_garbage_rarely() -> None:

@@ -138,7 +138,8 @@ class Cell:
         """Advice about one data set is of no use in a simulation, whose measures show the same."""
         with warnings.catch_warnings():
             if always or not self.source.is_fixed:
-                warnings.simplefilter("ignore", UserWarning)
+                # The command repairs its cache on hearing of damage.
+                warnings.filterwarnings("ignore", "(?!Error reading persistent compilation)", UserWarning)
             yield
 
     def _rehearse(self, position: int) -> list[Column]:
