@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jaxel.weighted.likelihood import log_likelihood_matrix
     from jaxel.weighted.result import CollapseWarning, WeightedEstimate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "EL",

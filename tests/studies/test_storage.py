@@ -1,4 +1,5 @@
 import errno
+import functools
 import json
 import os
 import shutil
@@ -186,3 +187,15 @@ def test_results_in_format_1_open_whole():
     pd.testing.assert_frame_equal(results.summary, stored, check_dtype=False, rtol=1e-9)
     assert len(results.replications) == 100
     assert results.failures["replications"].sum() == (results.replications["fragile/status"] > 1).sum() > 0
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+def test_a_file_system_without_locks_serves_or_says_so(run, monkeypatch):
+    def fail(code, *arguments):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", functools.partial(fail, errno.ENOLCK))  # As NFS may.
+    with pytest.raises(OSError, match="No locks available"):
+        run(config(FIRST), own_py=OWN)
+    monkeypatch.setattr("fcntl.flock", functools.partial(fail, errno.ENOSYS))  # As Lustre may.
+    assert run(config(FIRST))["replications"].item() == 300
