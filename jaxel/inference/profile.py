@@ -94,7 +94,7 @@ def _rests_on_rounding(objective: Objective, chart: Chart, z: Array, flat: Array
     if model.traits.unique_root or model.traits.smooth is False or not model.traits.has_rows:
         return jnp.array(False)  # Ready-made moments are never so steep, and steps always are.
     nudge = chart.rounding(z) * product(chart.scale, chart.normals.sum(0))
-    nudged = jnp.where((flat == chart.exact).any(0), flat, flat + nudge)
+    nudged = jnp.where(jnp.any(flat == chart.exact, 0), flat, flat + nudge)
     g, beside = jax.vmap(lambda flat: model.rows(flat).g)(jnp.stack([flat, nudged]))
     return estimate.smooth & (estimate.varies & (abs(beside - g).max(0) > _UNRESOLVED * abs(g).max(0))).any()
 
