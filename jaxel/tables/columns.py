@@ -75,7 +75,8 @@ def _advice_on_words(cells: pd.Series, numeric: pd.Series, skipped: int) -> str:
     """Words that come only before the first number are most likely descriptions or units."""
     above = int(numeric.to_numpy().argmax())
     if above <= _MOST_DESCRIPTIONS and (numeric | cells.isna()).iloc[above:].all():
-        return f"If rows below the header describe the columns, use {how_to_set('skip', skipped + above)}"
+        skip = how_to_set("skip", skipped + above)
+        return f"Correct the cell, or if rows below the header describe the columns, use {skip}"
     word = str(cells[cells.notna() & ~numeric].iloc[0])[:80]
     return f"Correct the cell, or if it means no value, say {how_to_set('na', word)}"
 

@@ -87,6 +87,15 @@ def test_rows_dropped_from_a_file_are_counted(in_process, write_config):
     assert re.search(r"mean +4\s.*costs.csv: 3 rows used, 1 dropped as missing", printed, re.S)
 
 
+def test_a_config_can_skip_descriptions_and_name_missing_codes(in_process, write_config):
+    text = """
+        data = { file = "costs.csv", skip = 1, na = [-9, "refused"], missing = "drop" }
+        analysis = [{ name = "t", model = "mean", method = "t", column = "cost", measures = ["estimate"] }]
+    """
+    config = write_config(text, costs_csv="id cost\n- euros\n1 1.5\n2 -9\n3 2.5\n4 refused\n5 8\n")
+    assert re.search(r"mean +4\s.*3 rows used, 2 dropped", in_process("run", config).stdout, re.S)
+
+
 def test_a_dry_run_lists_what_is_left_and_writes_nothing(in_process, write_config, tmp_path):
     config = write_config(SMALL)
     assert re.search(r"0 +5 +10 +0 .*Estimated time", in_process("run", config, "--dry-run").stdout, re.S)
