@@ -38,17 +38,29 @@ class _State(NamedTuple):
     last_size: Float[Array, ""]
     status: Int[Array, ""]
     steps: Int[Array, ""]
+    direction: Float[Array, " q"]
 
 
-def _separates(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> Bool[Array, ""]:
-    """Whether, to within rounding, no row is behind a plane near `direction` and some are in front."""
+def _heights(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> tuple[Array, Array]:
+    """Of the rows above a few planes whose normals are near `direction`, and the rounding error of each."""
     eps = float(jnp.finfo(columns.dtype).eps)
     # A face along an axis needs exact zeros in its normal, which Newton's direction only approaches.
     cutoffs = np.array([0, eps**0.5, 1e-3], columns.dtype)[:, None] * abs(direction).max()
     normals = jnp.where(abs(direction) >= cutoffs, direction, 0)
-    heights = product(normals, columns)
-    rounding = _ROUNDING * eps * product(abs(normals), abs(columns))
+    return product(normals, columns), _ROUNDING * eps * product(abs(normals), abs(columns))
+
+
+def _separates(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> Bool[Array, ""]:
+    """Whether, to within rounding, no row is behind a plane near `direction` and some are in front."""
+    heights, rounding = _heights(direction, columns)
     return ((heights >= -rounding).all(1) & (heights > rounding).any(1)).any()
+
+
+def _in_front(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> Bool[Array, " n"]:
+    """The rows that a separating plane leaves no probability, apart from those that it all but touches."""
+    heights, rounding = _heights(direction, columns)
+    clearances = jnp.where((heights >= -rounding).all(1)[:, None] & (heights > 0), heights / rounding, 0)
+    return (clearances > jnp.maximum(jnp.finfo(columns.dtype).eps ** 0.5 * clearances.max(), 1)).any(0)
 
 
 def _step_length(rows: Matrix, divergence: Divergence, index: Array, move: Array, safe: Array) -> Array:
@@ -72,6 +84,12 @@ def _step_length(rows: Matrix, divergence: Divergence, index: Array, move: Array
 
     length = lax.while_loop(lambda length: (length < 1) & is_downhill(doubled(length), 0.1), doubled, safe)
     return lax.while_loop(too_long, lambda length: length / 2, length)
+
+
+def is_pinned(counts: Float[Array, " n"], index: Float[Array, " n"]) -> Bool[Array, " n"]:
+    """Rows of tiny count whose 1 + λ'g is so near 0 that it has lost half its digits. See `interior`."""
+    tiny = jnp.finfo(index.dtype).eps ** 0.5
+    return (counts > 0) & (counts < tiny * counts.max()) & (1 + index < tiny)
 
 
 def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -> _State:
@@ -98,18 +116,26 @@ def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -
         length = safe_step(divergence.steepness * change.max())
         if decides:
             outside = (change.min() < -0.5) & _separates(direction, rows.columns)
+            if rows.counts is not None:
+                stuck |= is_pinned(rows.counts, now.projection).any()
         else:
             outside = jnp.array(False)
             length = _step_length(rows, divergence, now.projection, move, length)
         verdicts = (outside, Status.INFEASIBLE), (stuck, Status.MAX_STEPS), (settled, Status.CONVERGED)
         status = first_verdict(verdicts, RUNNING)
         # Updating the index keeps the weights positive where recomputing it would round some below zero.
-        return _State(
-            now.multiplier + length * direction, now.projection + length * move, size, status, now.steps + 1
-        )
+        multiplier, projection = now.multiplier + length * direction, now.projection + length * move
+        return _State(multiplier, projection, size, status, now.steps + 1, direction)
 
-    start = _State(jnp.zeros(q, dtype), jnp.zeros(n, dtype), jnp.array(jnp.inf, dtype), status, jnp.int32(0))
+    origin = jnp.zeros(q, dtype)
+    start = _State(origin, jnp.zeros(n, dtype), jnp.array(jnp.inf, dtype), status, jnp.int32(0), origin)
     return lax.while_loop(lambda now: now.status == RUNNING, step, start)
+
+
+def locate_origin(g: Float[Array, "n q"], status: Int[Array, ""]) -> tuple[Int[Array, ""], Bool[Array, " n"]]:
+    """Whether 0 is inside the hull of these scaled rows, and if not, some that can have no probability."""
+    end = _iterate(Matrix.of(g, None), independent_columns(g.T), EL(), status)
+    return end.status, _in_front(end.direction, g.T)
 
 
 def input_status(g: Float[Array, "n q"], counts: Float[Array, " n"] | None) -> Int[Array, ""]:
@@ -130,7 +156,8 @@ def solve_carefully(
     rows = Matrix.of(g * scale, counts)
     kept = independent_columns(rows.columns)
 
-    end = _iterate(rows, kept, EL(), status)
+    # Feasibility does not depend on the counts, and tiny ones would only hinder the proof.
+    end = _iterate(rows if isinstance(divergence, EL) else Matrix.of(rows.g, None), kept, EL(), status)
     if not isinstance(divergence, EL):
         end = _iterate(rows, kept, divergence, jnp.where(end.status == Status.CONVERGED, RUNNING, end.status))
     totals = jnp.stack(divergence.totals(rows, end.projection))

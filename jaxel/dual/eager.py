@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,18 +24,22 @@ _ACCELERATOR_PIECE = 2**25
 _SMALLEST_SHARE = 2**15  # Entries that make it worth starting a thread.
 _MOST_PROBLEMS = 2**20
 _EXACT_ROWS_FROM = 2**18  # In a batch with this many entries, padding would cost more than it saves.
+_RANKS = [2, 1, 2]  # Of g, the counts and the support in one problem.
+
+_Arrays = tuple[Any, Any, Any]
+"""g, the counts and the support. The last two may be None."""
 
 
 def _solve_piece(
-    g: Array, counts: Array | None, num_rows: int, method: Method, careful: bool
+    g: Array, counts: Array | None, support: Array | None, num_rows: int, method: Method, careful: bool
 ) -> Float[Array, "problems fields"]:
     """An argument without a batch axis is shared. One table comes back, since each output has a cost."""
 
-    def fields(g: Array, counts: Array | None) -> Array:
-        root = find_root(Problem(g, counts, num_rows), method, careful)
+    def fields(g: Array, counts: Array | None, support: Array | None) -> Array:
+        root = find_root(Problem(g, counts, num_rows, support), method, careful)
         return jnp.hstack([root.log_ratio, root.rank, root.status, root.multiplier], dtype=g.dtype)
 
-    return jnp.atleast_2d(over_batch(fields, [g, counts], ranks=[2, 1]))
+    return jnp.atleast_2d(over_batch(fields, [g, counts, support], _RANKS))
 
 
 _jit = functools.partial(jax.jit, static_argnames=["method", "careful"])
@@ -66,37 +71,44 @@ def _piece_size(problems: int, entries_each: int) -> int:
     )
 
 
-def _solve_table(g: np.ndarray, counts: np.ndarray | None, method: Method, careful: bool) -> np.ndarray:
-    """Both arrays have one batch axis, which has length 1 if the array is shared."""
-    n, q = g.shape[1:]
-    problems = max(len(g), 1 if counts is None else len(counts))
+def _solve_table(arrays: _Arrays, method: Method, careful: bool) -> np.ndarray:
+    """Each array has one batch axis, which has length 1 if the array is shared."""
+    g, counts, support = arrays
+    (n, q), support_rows = g.shape[1:], 0 if support is None else padded_size(support.shape[1])
+    problems = max(len(values) for values in arrays if values is not None)
     rows = n if problems > 1 and problems * n * q >= _EXACT_ROWS_FROM else padded_size(n)
-    piece = _piece_size(problems, rows * q)
+    piece = _piece_size(problems, (rows + support_rows) * q)
     solve_piece = _solve_only_piece if piece == 1 == problems else _solve_one_of_many
 
     def solve_from(start: int) -> np.ndarray:
         with _staged(g, start, piece, rows) as g_piece, _staged(counts, start, piece, rows) as counts_piece:
-            return np.asarray(solve_piece(g_piece, counts_piece, n, method, careful))
+            if support is None:
+                return np.asarray(solve_piece(g_piece, counts_piece, None, n, method, careful))
+            with _staged(support, start, piece, support_rows) as support_piece:
+                return np.asarray(solve_piece(g_piece, counts_piece, support_piece, n, method, careful))
 
     if problems <= piece:
         return solve_from(0)[:problems].copy()
     return np.concatenate(list(in_threads(solve_from, range(0, problems, piece))))[:problems]
 
 
-def _solve_broadcast(
-    g: np.ndarray, counts: np.ndarray | None, shape: tuple[int, ...], method: Method
-) -> np.ndarray:
+def _each(function: Callable[[np.ndarray, int], Any], arrays: _Arrays) -> Any:
+    """`function(array, its number of axes in one problem)`, for those that are present."""
+    return tuple(None if x is None else function(x, rank) for x, rank in zip(arrays, _RANKS, strict=True))
+
+
+def _solve_broadcast(arrays: _Arrays, shape: tuple[int, ...], method: Method) -> np.ndarray:
     """The table for a batch of `shape`. The careful path is compiled only if a problem needs it."""
-    n, q = g.shape[-2:]
-    if counts is not None and not {g.size // (n * q), counts.size // n} <= {1, math.prod(shape)}:
-        # Each is repeated along some axis, so flattening the batch would copy them many times over.
-        pairs = zip(_first_axis(g, shape, 2), _first_axis(counts, shape, 1), strict=True)
-        return np.concatenate([_solve_broadcast(*pair, shape[1:], method) for pair in pairs])
-    g, counts = g.reshape(-1, n, q), None if counts is None else counts.reshape(-1, n)
-    table = _solve_table(g, counts, method, careful=False)
+    if not set(_each(lambda x, rank: math.prod(x.shape[:-rank]), arrays)) <= {None, 1, math.prod(shape)}:
+        # Some are repeated along an axis, so flattening the batch would copy them many times over.
+        views = _each(lambda x, rank: _first_axis(x, shape, rank), arrays)
+        parts = (jax.tree.map(operator.itemgetter(i), views) for i in range(shape[0]))
+        return np.concatenate([_solve_broadcast(part, shape[1:], method) for part in parts])
+    arrays = _each(lambda x, rank: x.reshape(-1, *x.shape[-rank:]), arrays)
+    table = _solve_table(arrays, method, careful=False)
     if (undecided := table[:, 2] == UNDECIDED).any():
-        g, counts = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], (g, counts))
-        table[undecided] = _solve_table(g, counts, method, careful=True)
+        arrays = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], arrays)
+        table[undecided] = _solve_table(arrays, method, careful=True)
     return table
 
 
@@ -107,15 +119,19 @@ def _first_axis(values: np.ndarray, shape: tuple[int, ...], problem_rank: int) -
 
 
 def solve_on_host(
-    g: Float[np.ndarray, "*#batch n q"], counts: Float[np.ndarray, "*#batch n"] | None, method: Method
+    g: Float[np.ndarray, "*#batch n q"],
+    counts: Float[np.ndarray, "*#batch n"] | None,
+    support: Float[np.ndarray, "*#batch m q"] | None,
+    method: Method,
 ) -> Root:
     """`find_root` for each problem, as NumPy."""
     shape = g.shape[:-2] if counts is None else np.broadcast_shapes(g.shape[:-2], counts.shape[:-1])
+    shape = shape if support is None else np.broadcast_shapes(shape, support.shape[:-2])
 
     if 0 in shape:
         table = np.empty((0, 3 + g.shape[-1]), g.dtype)
     else:
-        table = _solve_broadcast(g, counts, shape, method)
+        table = _solve_broadcast((g, counts, support), shape, method)
     fields: Any = table.reshape(*shape, table.shape[1])
     rank, status = np.moveaxis(fields[..., 1:3].astype(np.int32), -1, 0)
     return Root(fields[..., 0][()], fields[..., 3:], rank, status)

@@ -22,6 +22,15 @@ METHODS: dict[str, Method] = {
 _LIMITS = {-1.0: "el", 0.0: "et", 1.0: "euclidean"}
 
 
+def check_takes_support(method: object) -> None:
+    if not isinstance(method, EL):
+        raise ValueError(
+            f"support is for method='el', not {type(method).__name__}: tilting and least squares give no "
+            "probability to a row that was not observed, and the other methods reach beyond the data in "
+            "their own way. Use 'el', or leave out the support"
+        )
+
+
 def as_method(method: str | Method, other_names: Iterable[str] = ()) -> Method:
     """The object that a `method` argument abbreviates. A caller that knows more names lists them."""
     if type(method) is CressieRead and method.gamma in _LIMITS:

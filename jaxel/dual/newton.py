@@ -90,7 +90,10 @@ def iterate(
             return block.system(weight, weight * divergence.decay(index), factor, reuse)
 
         def reach(block: Rows) -> list[PerProblem]:
-            return block.reach(-divergence.decay(block.project(now.multiplier)) * block.project(direction))
+            decay = divergence.decay(block.project(now.multiplier))
+            if block.counts is not None:  # A tiny count lets 1 + λ'g round below 0, which would fake a proof.
+                decay = abs(decay)
+            return block.reach(-decay * block.project(direction))
 
         direction, pivot, factor = rows.solve(rows.fold(jnp.add, system))
         probing = (now.steps > _PROBE_AFTER) & (now.steps & 3 == 3)

@@ -8,17 +8,21 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.augmentations import Augmentation
 from jaxel.dual.basis import Gram, independent_columns, product
-from jaxel.dual.careful import input_status
+from jaxel.dual.careful import input_status, is_pinned
 from jaxel.dual.derivatives import safe_index
-from jaxel.dual.divergences import Divergence, Euclidean
+from jaxel.dual.divergences import EL, Divergence, Euclidean
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.methods import Method
 from jaxel.dual.newton import RUNNING
 from jaxel.dual.primitive import find_multiplier
 from jaxel.dual.regularized import Mixture, Regularized, tilt
+from jaxel.dual.support import Masses, solve_for_masses
+from jaxel.runtime.batches import choose
 from jaxel.runtime.status import Status, first_verdict
 
 NumRows = Int[Array, ""] | int | None
+
+_SLACK_SUPPORT = 0.1  # A row of the support whose 1 + λ's is above this certainly has no probability.
 
 
 class Root(NamedTuple):
@@ -48,11 +52,15 @@ class Root(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Rows after the first `num_rows` are padding: they must be zero, with count 0."""
+    """Rows after the first `num_rows` are padding: they must be zero, with count 0.
+
+    The rows of `support` were not observed, but may carry probability. Only EL makes use of them.
+    """
 
     g: Float[Array, "n q"]
     counts: Float[Array, " n"] | None = None
     num_rows: NumRows = None
+    support: Float[Array, "m q"] | None = None
 
     @property
     def row_counts(self) -> Float[Array, " n"]:
@@ -130,9 +138,59 @@ def _solve_by_newton(problem: Problem, divergence: Divergence, careful: bool) ->
     return Root(log_ratio, divergence.multiplier_sign * multiplier, kept.sum(dtype=jnp.int32), status)
 
 
+def _solve_for_masses(problem: Problem, wanted: Bool[Array, ""]) -> Masses:
+    g, counts = problem.g, problem.row_counts
+    possible = counts != 0
+    if problem.support is not None:
+        g, extra = jnp.vstack([g, problem.support]), (0, len(problem.support))
+        counts, possible = jnp.pad(counts, extra), jnp.pad(possible, extra, constant_values=True)
+    return solve_for_masses(g * possible[:, None], counts, wanted)
+
+
+def _needs_masses(problem: Problem, root: Root) -> Bool[Array, ""]:
+    """Whether the answer for the observed rows alone falls short."""
+    if problem.support is None:
+        return root.status == Status.MAX_STEPS
+    return (root.status != Status.CONVERGED) | ~(product(problem.support, root.multiplier) >= -1).all()
+
+
 def find_root(problem: Problem, method: Method, careful: bool = True) -> Root:
-    """Without `careful`, which is slow to compile, the status may be `UNDECIDED`."""
+    """Without `careful`, which is slow to compile, the status may be `UNDECIDED`.
+
+    Counts of an integer type are known not to be tiny, which saves compiling the solver for those.
+    """
+    may_be_tiny = problem.counts is not None and jnp.issubdtype(problem.counts.dtype, jnp.floating)
+    if problem.counts is not None:
+        problem = problem._replace(counts=problem.counts.astype(problem.g.dtype))
     problem, divergence = problem.under(method)
     if isinstance(divergence, Euclidean | Regularized):
         return _solve_without_hull(problem, divergence).masked()
-    return _solve_by_newton(problem, divergence, careful).masked()
+    has_support = isinstance(divergence, EL) and problem.support is not None
+    root = _solve_by_newton(problem, divergence, careful and not has_support)
+    if has_support or (isinstance(divergence, EL) and careful and may_be_tiny):
+        needed = _needs_masses(problem, root)
+        found = _solve_for_masses(problem, needed)
+        root = choose(needed, Root(found.log_ratio, found.multiplier, found.rank, found.status), root)
+    return root.masked()
+
+
+def all_probabilities(
+    problem: Problem, method: Method, multiplier: Float[Array, " q"]
+) -> Float[Array, " rows"]:
+    """Of the problem's rows, then of those that the method or the support adds.
+
+    λ is the `Root`'s. Where it does not give them, as for the support or tiny counts, they are solved for.
+    """
+    problem, divergence = problem.under(method)
+    multiplier = divergence.multiplier_sign * multiplier
+    if not isinstance(divergence, EL) or (problem.support is None and problem.counts is None):
+        return probabilities(problem, divergence, multiplier)
+    needed = is_pinned(problem.row_counts, product(problem.g, multiplier)).any()
+    if problem.support is not None:
+        needed |= (1 + product(problem.support, multiplier) < _SLACK_SUPPORT).any()
+    shares = probabilities(
+        problem._replace(counts=problem.row_counts), divergence, jnp.where(needed, 0, multiplier)
+    )
+    masses = _solve_for_masses(problem, needed).masses
+    shares = jnp.where(needed, masses / masses.sum(), jnp.pad(shares, (0, len(masses) - len(shares))))
+    return jnp.where(jnp.isnan(multiplier).any(), jnp.nan, shares)

@@ -1,0 +1,110 @@
+"""EL with rows whose count is 0 or tiny: the answer of `interior`, with derivatives of any order.
+
+They come from the conditions Σ p g = 0 and p (1 + λ'g) = share of the counts, in both λ and the masses p.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxel.dual.basis import Gram, product
+from jaxel.dual.interior import Interior, solve_interior
+from jaxel.runtime.batches import choose, when
+from jaxel.runtime.implicit import known_optimum, known_root
+from jaxel.runtime.status import Status
+
+
+class Masses(NamedTuple):
+    """Unless the status is `CONVERGED`, the numbers are finite but mean nothing."""
+
+    log_ratio: Float[Array, ""]
+    multiplier: Float[Array, " q"]
+    masses: Float[Array, " n"]
+    rank: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+_Rows = tuple[Float[Array, "n q"], Float[Array, " n"]]
+"""g, and each row's share of the counts."""
+
+
+def _conditions(unknowns: Float[Array, " q+n"], rows: _Rows) -> Float[Array, " q+n"]:
+    g, shares = rows
+    multiplier, masses = jnp.split(unknowns, [g.shape[1]])
+    return jnp.append(product(masses, g), masses * (1 + product(g, multiplier)) - shares)
+
+
+def _newton_step(unknowns: Float[Array, " q+n"], rows: _Rows, change: Float[Array, " q+n"]) -> Array:
+    """Eliminates the masses with the slacks held off 0, and removes that error by a step of refinement."""
+    g, q = lax.stop_gradient(rows[0]), rows[0].shape[1]
+    multiplier, masses = jnp.split(lax.stop_gradient(unknowns), [q])
+    slacks = jnp.maximum(1 + product(g, multiplier), jnp.finfo(g.dtype).eps ** 0.5 * masses)
+    slacks = jnp.where(slacks > 0, slacks, 1)
+    whiten = Gram.of(g.T, masses / slacks).transform
+
+    def roughly(target: Array) -> Array:
+        imbalance, misses = jnp.split(target, [q])
+        move = product(product(whiten, product(misses / slacks, g) - imbalance), whiten)
+        return jnp.append(move, (misses - masses * product(g, move)) / slacks)
+
+    def roughly_transposed(target: Array) -> Array:
+        return jax.linear_transpose(roughly, target)(target)[0]
+
+    def refined(solve: Callable, multiply: Callable, target: Array) -> Array:
+        first = solve(target)
+        return first + solve(target - multiply(first))
+
+    return -lax.custom_linear_solve(
+        lambda move: jax.jvp(lambda unknowns: _conditions(unknowns, rows), (unknowns,), (move,))[1],
+        change,
+        solve=functools.partial(refined, roughly),
+        transpose_solve=functools.partial(refined, roughly_transposed),
+    )
+
+
+def _lagrangian(optimum: tuple[Array, Array, Array], rows: _Rows) -> Float[Array, ""]:
+    """The terms of Σ share log(1 + λ'g) that give its derivative, with λ, p and the logarithms held."""
+    (multiplier, masses, log_slacks), (g, shares) = optimum, rows
+    return product(masses, product(g, multiplier)) + product(shares, log_slacks)
+
+
+def _from_interior(found: Interior, rows: _Rows) -> tuple[Array, Array, Array]:
+    """Σ share log(1 + λ'g), λ and the masses, without what the last barrier added."""
+    g, shares = lax.stop_gradient(rows)
+    pinned = found.slacks < jnp.finfo(g.dtype).eps ** 0.25
+    masses = jnp.where(pinned, found.masses, shares / found.slacks)
+    # The second term is what the pinned rows' slacks cost, to first order.
+    value = product(shares, jnp.log(found.slacks)) + product(pinned, masses * found.slacks - shares)
+    unknowns = jnp.append(found.multiplier, masses)
+
+    def optimum(arguments: tuple[_Rows, Array, Array]) -> tuple[Array, Array, Array]:
+        (g, shares), unknowns, pinned = arguments
+        multiplier, masses = jnp.split(
+            known_root(_conditions, unknowns, (g, shares), _newton_step), [g.shape[1]]
+        )
+        slacks = jnp.where(pinned, shares / jnp.where(pinned, masses, 1), 1 + product(g, multiplier))
+        return multiplier, masses, jnp.log(jnp.where(slacks > 0, slacks, 1))
+
+    arguments = rows, unknowns, pinned
+    value = known_optimum(lambda at, arguments: _lagrangian(at, arguments[0]), optimum, value, arguments)
+    return value, *optimum(arguments)[:2]
+
+
+def solve_for_masses(g: Float[Array, "n q"], counts: Float[Array, " n"], wanted: Bool[Array, ""]) -> Masses:
+    """Every row may carry probability, even if its count is 0. Nothing is solved unless it is `wanted`."""
+    (n, q), dtype = g.shape, g.dtype
+    ones = jnp.ones(n, dtype)
+    blank = Interior(
+        jnp.zeros(q, dtype), ones, ones, jnp.zeros(n, bool), jnp.int32(0), jnp.int32(Status.MAX_STEPS)
+    )
+    found = when(wanted, lambda: solve_interior(*lax.stop_gradient((g, counts))), blank)
+    converged = found.status == Status.CONVERGED
+    usable, counts = choose(converged, found, blank), jnp.where(converged, counts, 1)
+    g = jnp.where((usable.reachable | (counts > 0) & converged)[:, None], g, 0)
+    value, multiplier, masses = _from_interior(usable, (g, counts / counts.sum()))
+    return Masses(-counts.sum() * value, multiplier, masses, found.rank, found.status)
