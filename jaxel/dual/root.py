@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Num
 
 from jaxel.dual.augmentations import Augmentation
 from jaxel.dual.basis import Gram, independent_columns, product
@@ -58,7 +58,7 @@ class Problem(NamedTuple):
     """
 
     g: Float[Array, "n q"]
-    counts: Float[Array, " n"] | None = None
+    counts: Num[Array, " n"] | None = None
     num_rows: NumRows = None
     support: Float[Array, "m q"] | None = None
 
@@ -66,18 +66,28 @@ class Problem(NamedTuple):
     def row_counts(self) -> Float[Array, " n"]:
         """The counts, even if none were given."""
         if self.counts is not None:
-            return self.counts
+            return self.counts.astype(self.g.dtype)
         return (jnp.arange(len(self.g)) < self.size).astype(self.g.dtype)
 
     @property
     def size(self) -> Float[Array, ""]:
         if self.counts is not None:
-            return self.counts.sum()
+            return self.row_counts.sum()
         return jnp.asarray(len(self.g) if self.num_rows is None else self.num_rows, self.g.dtype)
 
     @property
     def total(self) -> Float[Array, " q"]:
-        return self.g.sum(0) if self.counts is None else product(self.counts, self.g)
+        return self.g.sum(0) if self.counts is None else product(self.row_counts, self.g)
+
+    def keeping(self, columns: Bool[Array, " q"]) -> "Problem":
+        """With zeros for the other moments."""
+        support = None if self.support is None else jnp.where(columns, self.support, 0)
+        return self._replace(g=jnp.where(columns, self.g, 0), support=support)
+
+    def shifted(self, shift: Float[Array, " q"]) -> "Problem":
+        """With `shift` taken from every row but the padding."""
+        support = None if self.support is None else self.support - shift
+        return self._replace(g=self.g - shift * jnp.sign(self.row_counts)[:, None], support=support)
 
     def under(self, method: Method) -> tuple["Problem", Divergence]:
         """What `method` solves. Any rows that it adds come last."""
@@ -161,7 +171,7 @@ def find_root(problem: Problem, method: Method, careful: bool = True) -> Root:
     """
     may_be_tiny = problem.counts is not None and jnp.issubdtype(problem.counts.dtype, jnp.floating)
     if problem.counts is not None:
-        problem = problem._replace(counts=problem.counts.astype(problem.g.dtype))
+        problem = problem._replace(counts=problem.row_counts)
     problem, divergence = problem.under(method)
     if isinstance(divergence, Euclidean | Regularized):
         return _solve_without_hull(problem, divergence).masked()
@@ -187,10 +197,10 @@ def all_probabilities(
         return probabilities(problem, divergence, multiplier)
     needed = is_pinned(problem.row_counts, product(problem.g, multiplier)).any()
     if problem.support is not None:
-        needed |= (1 + product(problem.support, multiplier) < _SLACK_SUPPORT).any()
+        needed |= ~(1 + product(problem.support, multiplier) > _SLACK_SUPPORT).all()
     shares = probabilities(
         problem._replace(counts=problem.row_counts), divergence, jnp.where(needed, 0, multiplier)
     )
-    masses = _solve_for_masses(problem, needed).masses
-    shares = jnp.where(needed, masses / masses.sum(), jnp.pad(shares, (0, len(masses) - len(shares))))
-    return jnp.where(jnp.isnan(multiplier).any(), jnp.nan, shares)
+    found = _solve_for_masses(problem, needed)
+    solved = jnp.where(found.status == Status.CONVERGED, found.masses / found.masses.sum(), jnp.nan)
+    return jnp.where(needed, solved, jnp.pad(shares, (0, len(solved) - len(shares))))

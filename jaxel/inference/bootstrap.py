@@ -3,14 +3,16 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
 from jaxel.dual.methods import METHODS
 from jaxel.dual.root import Problem, find_root
 from jaxel.inference.chart import Chart
+from jaxel.inference.elimination import can_eliminate, of_contrast
 from jaxel.inference.errors import implied_probabilities
 from jaxel.inference.objective import Effort, Objective
 from jaxel.inference.path import Path, Trail, follow
+from jaxel.models.estimate import linearise_at
 from jaxel.runtime.cores import default_platform
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import as_key
@@ -21,7 +23,7 @@ _ACCELERATOR_ENTRIES = 2**21
 _SEARCHES_AT_ONCE = 16  # They run at the pace of the slowest.
 
 
-def _draw_counts(key: PRNGKeyArray, problem: Problem, probabilities: Array | None) -> Float[Array, " n"]:
+def _draw_counts(key: PRNGKeyArray, problem: Problem, probabilities: Array | None) -> Num[Array, " n"]:
     n, dtype = len(problem.g), problem.g.dtype
     if problem.counts is not None:  # They may add up to billions.
         shares = problem.counts / problem.size if probabilities is None else probabilities
@@ -31,9 +33,24 @@ def _draw_counts(key: PRNGKeyArray, problem: Problem, probabilities: Array | Non
         drawn = (uniform * problem.size).astype(jnp.int32)
     else:
         drawn = jnp.searchsorted(jnp.cumsum(probabilities), uniform, "right").astype(jnp.int32)
-    return (
-        jnp.zeros(n, dtype).at[jnp.minimum(drawn, problem.size.astype(jnp.int32) - 1)].add(problem.row_counts)
-    )
+    drawn = jnp.minimum(drawn, problem.size.astype(jnp.int32) - 1)
+    return jnp.zeros(n, jnp.int32).at[drawn].add(problem.row_counts.astype(jnp.int32))
+
+
+def _needs_support_to_vary(objective: Objective) -> Bool[Array, ""]:
+    """Then every resample lacks that variation too, and would make any statistic look extreme."""
+    estimate = objective.estimate
+    observed = linearise_at(objective.model.unsupported(), estimate.params).estimate
+    return observed.varies.sum() < estimate.varies.sum()
+
+
+def _chi_square(
+    objective: Objective, lhs: Float[Array, "k p"] | None, key: PRNGKeyArray, indices: Int[Array, " resamples"]
+) -> Float[Array, " resamples"]:
+    """Draws from the statistic's limiting distribution."""
+    q, p = len(objective.estimate.varies), len(objective.estimate.params)
+    shape, dtype = (q - p if lhs is None else len(lhs),), objective.estimate.params.dtype
+    return (jax.vmap(lambda index: jax.random.normal(jax.random.fold_in(key, index), shape, dtype))(indices) ** 2).sum(1)
 
 
 def _resample(
@@ -53,6 +70,7 @@ def _resample(
     )
     has_minimum = objective.overidentified or objective.model.bounded
     is_point = lhs is not None and len(lhs) == len(estimate.params)
+    is_direct = lhs is not None and can_eliminate(objective, function)
 
     def least(chart: Chart, counts: Array) -> Array:
         blank = Trail.blank(objective, chart)
@@ -65,18 +83,20 @@ def _resample(
         minimum = least(Chart.unconstrained(objective), counts) if has_minimum else 0
         if lhs is None:
             return minimum  # type: ignore[return-value]
+        if is_direct:
+            return -2 * of_contrast(objective, lhs).root(estimate.params, Effort.FULL, counts).log_ratio
         if not is_point:
             return least(Chart.of(objective, lhs, function), counts) - minimum
-        return (
-            -2 * find_root(Problem(problem.g * estimate.varies, counts), objective.solver_method).log_ratio
-            - minimum
-        )
+        resampled = problem.keeping(estimate.varies)._replace(counts=counts, num_rows=None)
+        return -2 * find_root(resampled, objective.solver_method).log_ratio - minimum
 
     entries = _CPU_ENTRIES if default_platform() == "cpu" else _ACCELERATOR_ENTRIES
     most, resamples = max(1, entries // problem.g.size), len(indices)
-    chunks = -(-resamples // (most if is_point and not has_minimum else min(most, _SEARCHES_AT_ONCE)))
+    chunks = -(-resamples // (most if (is_point or is_direct) and not has_minimum else min(most, _SEARCHES_AT_ONCE)))
     indices = jnp.pad(indices, (0, -resamples % chunks)).reshape(chunks, -1)
     statistics = lax.map(jax.vmap(statistic), indices).ravel()[:resamples]
+    if problem.support is not None:
+        statistics = jnp.where(_needs_support_to_vary(objective), _chi_square(objective, lhs, key, indices.ravel()[:resamples]), statistics)
     return jnp.where(jnp.isnan(statistics), jnp.inf, jnp.maximum(statistics, 0))
 
 

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxel.dual.basis import Gram, product
 from jaxel.dual.divergences import Euclidean
-from jaxel.dual.root import find_root, probabilities
+from jaxel.dual.root import all_probabilities, find_root
 from jaxel.inference.objective import Effort, Objective
 from jaxel.models.estimate import jacobian, linearise
 from jaxel.runtime.implicit import solve_square
@@ -14,15 +14,15 @@ from jaxel.runtime.implicit import solve_square
 
 @jax.jit
 def implied_probabilities(objective: Objective) -> tuple[Float[Array, " n"], Float[Array, " q"]]:
-    """Of the model's own rows, and the multiplier in the sign convention of EL."""
+    """Of the model's own rows, and the multiplier in the sign convention of EL. Any support has the rest."""
     objective.model.require_rows("weighing the observations")
     problem, method = objective.model.rows(objective.estimate.params), objective.solver_method
-    problem = problem._replace(g=jnp.where(objective.estimate.varies, problem.g, 0))
-    multiplier = objective.multiplier_sign * find_root(problem, method).multiplier
-    weights = probabilities(*problem.under(method), multiplier)[: len(problem.g)] * jnp.sign(
-        problem.row_counts
-    )
-    return weights / weights.sum(), multiplier
+    problem = problem.keeping(objective.estimate.varies)
+    multiplier = find_root(problem, method).multiplier
+    shares, n = all_probabilities(problem, method, multiplier), len(problem.g)
+    weights = shares[:n] * jnp.sign(problem.row_counts)
+    unobserved = 0 if problem.support is None else shares[n:].sum()
+    return weights / (weights.sum() + unobserved), objective.multiplier_sign * multiplier
 
 
 @jax.jit
@@ -46,7 +46,7 @@ def implied_covariance(objective: Objective) -> Float[Array, "p p"]:
     problem = model.rows(params)
     weights = implied_probabilities(objective)[0] * problem.size
     rooted = problem.g * jnp.sqrt(weights)[:, None]
-    scale = linearise(params, rooted, jacobian(model, params, weights)).estimate.scale
+    scale = linearise(params, rooted, jacobian(model, params, weights), problem.support).estimate.scale
     return product(scale, scale.T)
 
 

@@ -284,6 +284,7 @@ def find_estimate(model: Model, method: FitMethod, effort: Effort) -> Estimate:
     """Unless the status is `CONVERGED`, the numbers are where the search stopped."""
     if not isinstance(_unstretched(method), EL):
         model.require_rows("a method other than EL")
+    model = model.under(method)
     frozen = lax.stop_gradient(model)
     if (q := jax.eval_shape(model.rows, model.start).g.shape[1]) < len(model.names):
         raise ValueError(

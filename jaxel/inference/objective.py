@@ -12,9 +12,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.augmentations import Augmentation
-from jaxel.dual.basis import Gram
+from jaxel.dual.basis import Gram, product
+from jaxel.dual.divergences import EL
 from jaxel.dual.methods import METHODS, Method, as_method
-from jaxel.dual.root import Problem, Root, find_root
+from jaxel.dual.root import Root, find_root
+from jaxel.models.group_means import contrast_problem
 from jaxel.models.model import Model
 from jaxel.runtime.batches import when
 from jaxel.runtime.implicit import known_root
@@ -83,6 +85,8 @@ class Objective:
     model: Model
     estimate: Estimate
     method: FitMethod = dataclasses.field(metadata={"static": True})
+    contrast: Float[Array, "k p"] | None = None
+    """If given, the statistic at θ is the least among those with the same `contrast @ θ`: see `elimination`."""
 
     @property
     def overidentified(self) -> bool:
@@ -102,7 +106,7 @@ class Objective:
         return (method.divergence if isinstance(method, Augmentation) else method).multiplier_sign
 
     def replace(self, **fields: object) -> "Objective":
-        return Objective(self.model, self.estimate._replace(**fields), self.method)  # type: ignore[arg-type]
+        return dataclasses.replace(self, estimate=self.estimate._replace(**fields))  # type: ignore[arg-type]
 
     def by_route(self, work: Callable[["Objective"], Result]) -> Result:
         """`work` on a model that is known to be smooth, or known not to be. It is not differentiable."""
@@ -110,9 +114,7 @@ class Objective:
             return work(lax.stop_gradient(self))
 
         def route(smooth: bool) -> Result:
-            return work(
-                lax.stop_gradient(Objective(self.model.knowing(smooth=smooth), self.estimate, self.method))
-            )
+            return work(lax.stop_gradient(dataclasses.replace(self, model=self.model.knowing(smooth=smooth))))
 
         return when(~self.estimate.smooth, lambda: route(False), route(True))
 
@@ -129,18 +131,32 @@ class Objective:
             return _stretched(self, flat, effort).excluding(outside)
         if not self.model.traits.has_rows:
             return self.model.root(flat, self.solver_method, effort == Effort.FULL).excluding(outside)
+        if self.contrast is not None:
+            problem = contrast_problem(self.model, flat, self.contrast, self.estimate.params, counts)
+            # That problem's multiplier belongs to other moments.
+            return find_root(problem, self.solver_method)._replace(multiplier=jnp.zeros_like(flat))
         problem = self.model.rows(flat)
-        g = problem.g if shift is None else problem.g - shift * jnp.sign(problem.row_counts)[:, None]
+        problem = problem if shift is None else problem.shifted(shift)
         if effort == Effort.FULL:  # Their rounding errors would otherwise be taken for constraints.
-            g = jnp.where(self.estimate.varies, g, 0)
-        problem = problem._replace(g=g) if counts is None else Problem(g, counts)
+            problem = problem.keeping(self.estimate.varies)
+        problem = problem if counts is None else problem._replace(counts=counts, num_rows=None)
         if not isinstance(self.method, GMM):
-            return find_root(problem, self.method, effort == Effort.FULL).excluding(outside)
+            root = find_root(problem, self.method, effort == Effort.FULL)
+            if effort == Effort.FULL and isinstance(self.method, EL):
+                outside |= self._balanced_by_rounding(product(problem.g, root.multiplier) * jnp.sign(problem.row_counts))
+            return root.excluding(outside)
         weighting: Gram = self.estimate.weighting  # type: ignore[assignment]
         statistic = weighting.norm(problem.total)
         status = jnp.where(jnp.isfinite(statistic), jnp.int32(Status.CONVERGED), jnp.int32(Status.NON_FINITE))
         rank = weighting.kept.sum(dtype=jnp.int32)
         return Root(-statistic / 2, weighting.solve(problem.total), rank, status).excluding(outside)
+
+    def _balanced_by_rounding(self, index: Float[Array, " n"]) -> Bool[Array, ""]:
+        """Whether θ is inside the hull by less than the rounding error of the part that the data fix.
+
+        Where a moment does not vary, θ is held on the hull's edge, so that error alone would decide.
+        """
+        return ~self.estimate.varies.all() & (index.max() * self.estimate.resolution > 1)
 
     def statistic(self, flat: Float[Array, " p"]) -> Float[Array, ""]:
         return -2 * self.root(flat, Effort.FULL).log_ratio

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
+from jaxel.inference.elimination import can_eliminate, of_contrast, restricted
 from jaxel.inference.estimate import refusing_jumps
 from jaxel.inference.explore import Query, explore_all, geometry, readiness_for
 from jaxel.inference.objective import Effort, Objective
@@ -189,11 +190,23 @@ def _answer(
     )
 
 
-@functools.partial(jax.jit, static_argnames="effort")
-def answer_queries(objective: Objective, queries: Query, function: Function | None, effort: Effort) -> Answer:
+def _answer_all(objective: Objective, queries: Query, function: Function | None, effort: Effort) -> Answer:
     frozen = lax.stop_gradient((function, queries))
     trails = objective.by_route(lambda objective: explore_all(objective, *frozen, effort))
     return jax.vmap(lambda query, trail: _answer(objective, function, query, trail, effort))(queries, trails)
+
+
+@functools.partial(jax.jit, static_argnames="effort")
+def answer_queries(objective: Objective, queries: Query, function: Function | None, effort: Effort) -> Answer:
+    if not can_eliminate(objective, function):
+        return _answer_all(objective, queries, function, effort)
+
+    def answer_one(query: Query) -> Answer:
+        reduced, alone = of_contrast(objective, query.lhs), jax.tree.map(lambda field: field[None], query)
+        answer = jax.tree.map(lambda field: field[0], _answer_all(reduced, alone, None, effort))
+        return answer._replace(params=restricted(reduced, answer.params))
+
+    return lax.map(answer_one, queries)
 
 
 @functools.partial(jax.jit, static_argnames="effort")

@@ -59,14 +59,14 @@ def named_columns(data: PyTree) -> dict[str, AnyArray]:
     return {f"data{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(data)}
 
 
-def count_rows(data: PyTree) -> int:
+def count_rows(data: PyTree, role: str = "data") -> int:
     lengths = [len(values) if values.ndim else None for values in jax.tree.leaves(data)]
     if None in lengths or len(set(lengths)) > 1:
         pairs = zip(named_columns(data), lengths, strict=True)
         found = ", ".join(f"{name} has {'no axis' if n is None else n}" for name, n in pairs)
-        raise ValueError(f"every array of the data needs the same number of rows, but {found}")
+        raise ValueError(f"every array of the {role} needs the same number of rows, but {found}")
     if not (rows := next(iter(lengths), 0)):
-        raise ValueError("the data have no rows")
+        raise ValueError("the data have no rows" if role == "data" else f"the {role} has no rows")
     return rows
 
 
@@ -74,8 +74,10 @@ def first_row(data: PyTree) -> PyTree:
     return jax.tree.map(lambda values: values[0], data)
 
 
-def _columns_read(moments: Callable, init: PyTree, data: PyTree) -> set[str]:
-    program = jax.make_jaxpr(lambda row, theta: moments(theta, row))(first_row(data), init).jaxpr
+def columns_read(moments: Callable, init: PyTree, data: PyTree) -> set[str]:
+    # Not in float32, or JAX would remember that copy of any array that the moments close over.
+    with contextlib.nullcontext() if is_traced(init, data) else jax.enable_x64(True):
+        program = jax.make_jaxpr(lambda row, theta: moments(theta, row))(first_row(data), init).jaxpr
     read = {id(variable) for step in program.eqns for variable in step.invars} | set(map(id, program.outvars))
     return {
         name
@@ -103,9 +105,7 @@ def check_columns(moments: Callable, init: PyTree, data: PyTree) -> str | None:
     """Refuses non-finite values, and names a column that needs float64. Unread columns are exempt."""
     if not any(map(_is_suspect, jax.tree.leaves(data))):
         return None
-    # Not in float32, or JAX would remember that copy of any array that the moments close over.
-    with contextlib.nullcontext() if is_traced(init, data) else jax.enable_x64(True):
-        read = _columns_read(moments, init, data)
+    read = columns_read(moments, init, data)
     suspects = {name: x for name, x in named_columns(data).items() if name in read and _is_suspect(x)}
     for name, values in suspects.items():
         check_finite(values, name)

@@ -16,6 +16,7 @@ _MAX_OVERIDENTIFIED_STEPS = 20  # There it is only a start, and may cycle.
 _FAR = 0.25  # The share of a moment's mean square that is due to its mean.
 _SHORTEST = 0.5**60
 _TANGENTS_AT_ONCE = 2**21
+_NEGLIGIBLE_POWER = 0.4  # Of eps. From a spread this much below the support's, no search would reach its ends.
 
 
 class FirstEstimate(NamedTuple):
@@ -83,13 +84,30 @@ def jacobian(
     return (jax.vmap(column)(directions) if entries <= _TANGENTS_AT_ONCE else lax.map(column, directions)).T
 
 
+def _unseen_spread(
+    rooted: Float[Array, "n q"], support: Float[Array, "m q"], noise: Float[Array, " q"]
+) -> Float[Array, "m q"]:
+    """In each direction where the rows do not vary, the spread of one observation at the support's far end."""
+    q, eps = len(noise), float(jnp.finfo(rooted.dtype).eps)
+    noise += eps**_NEGLIGIBLE_POWER * abs(support).max(0)
+    seen = orthogonalise(rooted.T, jnp.ones(q, bool), rank_tolerance(rooted.dtype), noise)
+    unseen = support - product(product(support, seen.transform.T), product(seen.orthonormal, rooted))
+    lengths = jnp.linalg.norm(unseen, axis=0)
+    return unseen * jnp.where(~seen.kept & (lengths > noise), abs(unseen).max(0) / lengths, 0)
+
+
 def linearise(
-    flat: Float[Array, " p"], rooted: Float[Array, "n q"], slopes: Float[Array, "q p"]
+    flat: Float[Array, " p"],
+    rooted: Float[Array, "n q"],
+    slopes: Float[Array, "q p"],
+    support: Float[Array, "m q"] | None = None,
 ) -> Linearisation:
-    """The sandwich, for moments with this Jacobian."""
+    """The sandwich, for moments with this Jacobian. The support gives it a scale where the rows give none."""
     (q, p), eps = slopes.shape, float(jnp.finfo(flat.dtype).eps)
     # A moment that varies less than the rounding of θ moves it is constant.
     noise = 4 * eps * product(abs(slopes), abs(flat))
+    if support is not None:
+        rooted = jnp.vstack([rooted, _unseen_spread(*lax.stop_gradient((rooted, support, noise)))])
     basis = orthogonalise(rooted.T, jnp.ones(q, bool), rank_tolerance(flat.dtype), noise)
     whiten, sensitivity = basis.transform, product(basis.transform, slopes)
     if q == p:  # A moment with no spread of its own must still be solved. Any weight of fair size serves.
@@ -112,7 +130,8 @@ def linearise(
 
 
 def linearise_at(model: Model, flat: Float[Array, " p"]) -> Linearisation:
-    return linearise(flat, rooted_rows(model.rows(flat)), jacobian(model, flat))
+    problem = model.rows(flat)
+    return linearise(flat, rooted_rows(problem), jacobian(model, flat), problem.support)
 
 
 def blank_estimate(start: Float[Array, " p"], q: int) -> FirstEstimate:
@@ -137,7 +156,7 @@ def first_estimate(model: Model, start: Float[Array, " p"] | None = None) -> Fir
         problem = model.rows(flat)
         rooted = rooted_rows(problem)
         rooted = rooted if q <= len(start) else jnp.vstack([rooted, jnp.diag(far_ridge(problem))])
-        estimate, response, whiten = linearise(flat, rooted, jacobian(model, flat))
+        estimate, response, whiten = linearise(flat, rooted, jacobian(model, flat), problem.support)
         move = -product(response, problem.total)
         misfit = jnp.linalg.norm(product(whiten, problem.total))
         size = misfit if q <= len(start) else jnp.linalg.norm(product(estimate.unscale, move))

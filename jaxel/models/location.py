@@ -1,29 +1,136 @@
 """Means: of a sample, of a subgroup, and of two samples."""
 
+import abc
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxel.models.data import as_vector, is_frame
 from jaxel.models.model import Model
+from jaxel.models.support import MOST_BOUNDED_COLUMNS, Support, corners, is_binary, read_ends, within_ends
+from jaxel.models.traits import GroupMeans
 from jaxel.runtime.checks import check_finite
 from jaxel.runtime.names import entry_names
-from jaxel.runtime.precision import as_numbers, is_traced, numpy_for
+from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 _MEAN = {"smooth": True, "unique_root": True, "convex": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Means(abc.ABC):
+    """How a model of means lays out its data, which is all that giving it support needs to know."""
+
+    shape: tuple[int, ...] = ()
+    """Of one observation."""
+
+    @abc.abstractmethod
+    def observations(self, data: PyTree) -> AnyArray: ...
+
+    @abc.abstractmethod
+    def as_data(self, observations: AnyArray) -> PyTree:
+        """Every row that these observations could make."""
+
+    def reach(self, ends: Float[AnyArray, "2 *d"]) -> Float[AnyArray, "2 p"]:
+        """The range of θ."""
+        return ends.reshape(2, -1)
+
+    def read(self, support: Any) -> Float[AnyArray, "2 *d"] | None:
+        """The ends of the support, if they are given."""
+        return None if support is None or support is False or _is_auto(support) else read_ends(support, self.shape)
+
+    def finish(self, model: Model, support: Any, *given: Any) -> Model:
+        """With its traits and support. `given` are the observations in their original dtype."""
+        model = model.knowing(**_MEAN)
+        if (ends := self.read(support)) is not None:
+            binary = is_binary(self.observations(model.data)) & is_binary(ends)
+            return model.supported(Support(self.as_data(corners(ends)), binary), self.reach(ends))
+        if not (_is_auto(support) and model.has_plain_rows):
+            return model
+        if not is_traced(self.observations(model.data)):
+            return self.supported_if_binary(model, model.data)
+        if all(getattr(x, "dtype", None) == np.bool_ or (not is_traced(x) and is_binary(np.asarray(x))) for x in given):
+            return self._supported_as_binary(model)
+        return model.knowing(automatic_support=self.supported_if_binary)
+
+    def supported_if_binary(self, model: Model, data: PyTree) -> Model:
+        """`data` may have a leading axis, for a batch."""
+        if not is_binary(values := np.asarray(self.observations(data))):
+            return model
+        if np.prod(self.shape) > 1 and (values.sum(-1) == 1).all():  # Indicators of exclusive categories.
+            return self._supported_as_binary(model, np.eye(*self.shape))
+        return self._supported_as_binary(model)
+
+    def _supported_as_binary(self, model: Model, possible: np.ndarray | None = None) -> Model:
+        if possible is None and np.prod(self.shape) > MOST_BOUNDED_COLUMNS:
+            return model
+        ends = read_ends((0, 1), self.shape)
+        rows = self.as_data(corners(ends) if possible is None else possible)
+        return model.supported(Support(rows, np.True_, automatic=True), self.reach(ends))
+
+
+def _is_auto(support: Any) -> bool:
+    return isinstance(support, str) and support == "auto"
+
+
+class _OneSample(_Means):
+    def observations(self, data: AnyArray) -> AnyArray:
+        return data
+
+    def as_data(self, observations: AnyArray) -> AnyArray:
+        return observations
+
+
+class _Subgroup(_Means):
+    def observations(self, data: dict[str, AnyArray]) -> AnyArray:
+        return data["x"] * data["where"]
+
+    def as_data(self, observations: AnyArray) -> dict[str, AnyArray]:
+        return {"x": observations, "where": np.ones(len(observations))}
+
+
+class _TwoSamples(_Means):
+    def observations(self, data: dict[str, AnyArray]) -> AnyArray:
+        return data["x"]
+
+    def as_data(self, observations: AnyArray) -> dict[str, AnyArray]:
+        both = numpy_for(observations).tile(observations, 2)
+        return {"x": both, "second": np.repeat([0.0, 1.0], len(observations))}
+
+    def reach(self, ends: Float[AnyArray, " 2"]) -> Float[AnyArray, "2 2"]:
+        return numpy_for(ends).stack([ends, ends - ends[::-1]], 1)
+
+
+def _one_group(data: Array) -> Float[Array, "n 1"]:
+    return jnp.ones((len(data), 1))
+
+
+def _themselves(means: Array) -> Array:
+    return means
+
+
+def _two_groups(data: dict[str, Array]) -> Float[Array, "n 2"]:
+    return jnp.stack([1 - data["second"], data["second"]], 1)
+
+
+def _first_and_difference(means: Float[Array, "2 ..."]) -> Float[Array, "2 ..."]:
+    return jnp.stack([means[0], means[1] - means[0]])
 
 
 def deviation(theta: Float[Array, "*d"], x: Float[Array, "*d"]) -> Float[Array, "*d"]:
     return x - theta
 
 
-def mean(x: Any, **options: Any) -> Model:
+def mean(x: Any, *, support: Any = "auto", **options: Any) -> Model:
     """The mean of `x`, with moments x - θ.
 
     Args:
         x: Observations of shape `(n,)` or `(n, d)`. A data frame's columns name the parameters.
+        support: The `(lowest, highest)` possible value, or a pair for each column. EL may then give them
+            probability even if they were not observed. `"auto"` is (0, 1) for data that are all 0 or 1,
+            without clusters or sampling weights, and `False` is none.
         **options: `counts`, `sampling_weights`, `cluster`, `block`, `names` or `bounds`, as for `Model`.
     """
     columns = list(x.columns) if is_frame(x) else None
@@ -34,19 +141,23 @@ def mean(x: Any, **options: Any) -> Model:
         raise ValueError(f"x has no {'rows' if len(values) == 0 else 'columns'}")
     check_finite(values, "x", columns)
     options.setdefault("names", columns or entry_names("mean", values.shape[1:]))
-    return Model(deviation, values, values.mean(0), **options).knowing(**_MEAN)
+    means = _OneSample(values.shape[1:])
+    values = within_ends(values, means.read(support), "x")
+    model = means.finish(Model(deviation, values, values.mean(0), **options), support, x)
+    return model.knowing(group_means=GroupMeans(_one_group, _themselves))
 
 
 def _deviation_where(theta: Float[Array, ""], row: dict[str, Array]) -> Float[Array, ""]:
     return row["where"] * (row["x"] - theta)
 
 
-def conditional_mean(x: Any, where: Any, **options: Any) -> Model:
+def conditional_mean(x: Any, where: Any, *, support: Any = "auto", **options: Any) -> Model:
     """The mean of `x` among the rows where `where` is true, with moments where × (x - θ).
 
-    The other rows stay in the model, so that clusters, blocks and further moments still use them.
+    The other rows stay in the model, so that clusters, blocks and further moments still use them. `support`
+    is as for `mean`.
     """
-    x = as_vector(x, "x")
+    given, x, means = x, as_vector(x, "x"), _Subgroup()
     where = as_vector(where, "where", len(x))
     if not is_traced(where):
         if not np.isin(where, [0, 1]).all():
@@ -54,8 +165,9 @@ def conditional_mean(x: Any, where: Any, **options: Any) -> Model:
         if not where.any():
             raise ValueError("where is false in every row")
     options.setdefault("names", "mean")
+    x = within_ends(x, means.read(support), "x", where > 0)
     init = (x * where).sum() / where.sum()
-    return Model(_deviation_where, {"x": x, "where": where}, init, **options).knowing(**_MEAN)
+    return means.finish(Model(_deviation_where, {"x": x, "where": where}, init, **options), support, given)
 
 
 def _group_deviations(theta: Float[Array, " 2"], row: dict[str, Array]) -> Float[Array, " 2"]:
@@ -63,13 +175,14 @@ def _group_deviations(theta: Float[Array, " 2"], row: dict[str, Array]) -> Float
     return jnp.stack([1 - row["second"], row["second"]]) * residual
 
 
-def two_sample(x: Any, y: Any, **options: Any) -> Model:
+def two_sample(x: Any, y: Any, *, support: Any = "auto", **options: Any) -> Model:
     """Two independent samples: the `mean` of `x`, and the `difference` of the means, `y` minus `x`.
 
     `counts`, `sampling_weights` and `cluster` have an entry for each row of `x` and then of `y`, or are a
-    pair with an array for each sample.
+    pair with an array for each sample. `support` is as for `mean`, and holds for both samples.
     """
-    x, y = as_vector(x, "x"), as_vector(y, "y")
+    given, means = (x, y), _TwoSamples()
+    x, y = (within_ends(as_vector(values, name), means.read(support), name) for values, name in zip(given, "xy", strict=True))
     if min(len(x), len(y)) < 2:
         raise ValueError(f"too few observations: each sample needs 2, but x has {len(x)} and y has {len(y)}")
     for name in "counts", "sampling_weights", "cluster":
@@ -82,4 +195,5 @@ def two_sample(x: Any, y: Any, **options: Any) -> Model:
     data = {"x": numpy.concatenate([x, y]), "second": np.repeat([0.0, 1.0], [len(x), len(y)])}
     options.setdefault("names", ["mean", "difference"])
     init = numpy.stack([x.mean(), y.mean() - x.mean()])
-    return Model(_group_deviations, data, init, **options).knowing(**_MEAN)
+    model = means.finish(Model(_group_deviations, data, init, **options), support, *given)
+    return model.knowing(group_means=GroupMeans(_two_groups, _first_and_difference))

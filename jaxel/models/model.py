@@ -12,11 +12,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxel.dual.basis import product
-from jaxel.dual.methods import Method, as_method
+from jaxel.dual.divergences import EL
+from jaxel.dual.methods import Method, as_method, check_takes_support
 from jaxel.dual.newton import UNDECIDED
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.models import data as tables
 from jaxel.models import parameters
+from jaxel.models.support import Support, read_rows, without_noise
 from jaxel.models.traits import Traits
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_finite, check_row_multipliers
@@ -76,6 +78,7 @@ class Model:
         cluster: A label for each row. The moments are summed within each cluster.
         block: For a time series: the moments are summed over non-overlapping blocks of this many rows.
         smooth: Whether the moments are continuous in θ. By default `fit` finds out.
+        support: Rows, shaped like `data`, that were not observed but to which EL may give probability.
     """
 
     def __init__(
@@ -91,6 +94,7 @@ class Model:
         cluster: Any = None,
         block: int | None = None,
         smooth: bool | None = None,
+        support: Any = None,
     ) -> None:
         if not callable(moments):
             raise ValueError("moments must be a function of theta and one row of the data")
@@ -123,8 +127,11 @@ class Model:
         self.rows_dropped: Any = 0
         bounded = bounds is not None and bool(np.isfinite(self.bounds).any())
         self._description = _Description(names, num_clusters, column_needing_float64, bounded, Traits(smooth))
+        self.support: Support | None = None
+        if support is not None and support is not False:
+            self.support = self.supported(read_rows(support, moments, init, data)).support
 
-    _LEAVES = ("moments", "observations", "init", "bounds", "num_real_rows", "rows_dropped")
+    _LEAVES = ("moments", "observations", "init", "bounds", "num_real_rows", "rows_dropped", "support")
 
     def tree_flatten(self) -> tuple[list[Any], _Description]:
         return [getattr(self, name) for name in self._LEAVES], self._description
@@ -155,6 +162,7 @@ class Model:
 
     @property
     def bounded(self) -> bool:
+        """Whether `bounds` were imposed. If not they may still be finite, as the range of the support."""
         return self._description.bounded
 
     @property
@@ -187,6 +195,37 @@ class Model:
         model._description = self._description._replace(traits=self.traits._replace(**traits))
         return model
 
+    @property
+    def has_plain_rows(self) -> bool:
+        """Whether each row of the data is a row of `g` as it stands, so that an unobserved one can be too."""
+        return not self.clustered and self.observations.sampling_weights is None
+
+    def supported(self, support: Support, reach: Float[AnyArray, "2 p"] | None = None) -> "Model":
+        """The same model with this support, which confines θ to `reach`."""
+        if not self.has_plain_rows:
+            raise ValueError(
+                "support needs independent rows: with cluster, block or sampling_weights, the possible "
+                "totals or weights of an unobserved unit are unknown. Leave out the support"
+            )
+        model = self._copy()
+        model.support = support
+        if reach is not None:
+            model.bounds = precision.numpy_for(self.bounds, reach).clip(self.bounds, *reach)
+        return model
+
+    def under(self, method: object) -> "Model":
+        """The model as this method sees it. Only EL has a use for support."""
+        if self.support is None or isinstance(method, EL):
+            return self
+        if not self.support.automatic:
+            check_takes_support(method)
+        return self.unsupported()
+
+    def unsupported(self) -> "Model":
+        model = self._copy()
+        model.support = None
+        return model
+
     def unnamed(self) -> "Model":
         """The same model without the names that a float64 computation has no use for."""
         model = self._copy()
@@ -210,6 +249,9 @@ class Model:
         model.moments = Function.of(_Joined(self.moments, extra.moments, data is not None))
         if data is not None:
             model.observations = dataclasses.replace(self.observations, data=(self.data, extra.data))
+            if self.support is not None and not self.support.automatic:
+                raise ValueError("the support has no rows for the new data; give both to jaxel.Model")
+            model.support = None
         model._description = self._description._replace(
             column_needing_float64=self._description.column_needing_float64
             or extra._description.column_needing_float64,
@@ -245,11 +287,19 @@ class Model:
         return as_vector(self.moments(parameters.unflatten(flat, self.init), row)).astype(flat.dtype)
 
     def rows(self, flat: Float[Array, " p"]) -> Problem:
-        """The moments g and their counts at a flat θ. Rows of padding are zero."""
+        """The moments g, their counts and the moments of any support, at a flat θ. Rows of padding are zero."""
         self.check_precision(flat.dtype)
-        g = jax.vmap(self.moments_of, (None, 0))(flat, self.data)
+        g = self._moments_of_each(flat, self.data)
         check_memory(_COPIES_OF_THE_MOMENTS * g.size, f"{g.shape[1]} moments of {len(g):,} rows")
-        return self._gathered(g)
+        if self.support is None:
+            return self._gathered(g)
+        return self._gathered(g)._replace(support=self._moments_of_each(flat, self.support.rows))
+
+    def _moments_of_each(self, flat: Float[Array, " p"], rows: PyTree) -> Float[Array, "rows q"]:
+        def at(flat: Array) -> Array:
+            return jax.vmap(self.moments_of, (None, 0))(flat, rows)
+
+        return at(flat) if self.support is None else without_noise(*jax.jvp(at, (flat,), (abs(flat),)))
 
     def check_precision(self, dtype: Any) -> None:
         if dtype == jnp.float32 and (column := self._description.column_needing_float64):
@@ -310,7 +360,7 @@ class Model:
     def root(self, flat: Float[Array, " p"], method: Method, careful: bool = True) -> Root:
         """The pure core of `log_ratio`: the solver's whole answer at a flat θ."""
         flat, outside = self.confine(flat)
-        return find_root(self.rows(flat), method, careful).excluding(outside)
+        return find_root(self.under(method).rows(flat), method, careful).excluding(outside)
 
     def padded(self) -> "Model":
         """The same model with its rows rounded up in NumPy, so that nearby sizes share compiled code."""

@@ -9,6 +9,15 @@ if TYPE_CHECKING:
     from jaxel.models.model import Model
 
 
+class GroupMeans(NamedTuple):
+    """Each moment is a deviation from one group's mean, and is 0 outside that group."""
+
+    membership: Callable[[PyTree], Float[Array, "n groups"]]
+    """Of the data. There is one group, or one for each moment."""
+    parameters: Callable[[Float[Array, "q ..."]], Float[Array, "p ..."]]
+    """θ as a linear function of the means."""
+
+
 class Traits(NamedTuple):
     """What is known about a model beforehand. Each saves work or sharpens a message."""
 
@@ -22,6 +31,11 @@ class Traits(NamedTuple):
     """The statistic has no second local minimum on any line."""
 
     init_is_estimate: bool = False
+
+    group_means: GroupMeans | None = None
+
+    automatic_support: Callable[["Model", PyTree], "Model"] | None = None
+    """For a model of traced data. Given their values, it adds the support that they call for, if any."""
 
     has_rows: bool = True
     """If not, `root` is all there is to the likelihood, and `rows` serve only for a first estimate."""
