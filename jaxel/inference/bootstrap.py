@@ -45,12 +45,17 @@ def _needs_support_to_vary(objective: Objective) -> Bool[Array, ""]:
 
 
 def _chi_square(
-    objective: Objective, lhs: Float[Array, "k p"] | None, key: PRNGKeyArray, indices: Int[Array, " resamples"]
+    objective: Objective,
+    lhs: Float[Array, "k p"] | None,
+    key: PRNGKeyArray,
+    indices: Int[Array, " resamples"],
 ) -> Float[Array, " resamples"]:
     """Draws from the statistic's limiting distribution."""
     q, p = len(objective.estimate.varies), len(objective.estimate.params)
     shape, dtype = (q - p if lhs is None else len(lhs),), objective.estimate.params.dtype
-    return (jax.vmap(lambda index: jax.random.normal(jax.random.fold_in(key, index), shape, dtype))(indices) ** 2).sum(1)
+    return (
+        jax.vmap(lambda index: jax.random.normal(jax.random.fold_in(key, index), shape, dtype))(indices) ** 2
+    ).sum(1)
 
 
 def _resample(
@@ -92,11 +97,17 @@ def _resample(
 
     entries = _CPU_ENTRIES if default_platform() == "cpu" else _ACCELERATOR_ENTRIES
     most, resamples = max(1, entries // problem.g.size), len(indices)
-    chunks = -(-resamples // (most if (is_point or is_direct) and not has_minimum else min(most, _SEARCHES_AT_ONCE)))
+    chunks = -(
+        -resamples // (most if (is_point or is_direct) and not has_minimum else min(most, _SEARCHES_AT_ONCE))
+    )
     indices = jnp.pad(indices, (0, -resamples % chunks)).reshape(chunks, -1)
     statistics = lax.map(jax.vmap(statistic), indices).ravel()[:resamples]
     if problem.support is not None:
-        statistics = jnp.where(_needs_support_to_vary(objective), _chi_square(objective, lhs, key, indices.ravel()[:resamples]), statistics)
+        statistics = jnp.where(
+            _needs_support_to_vary(objective),
+            _chi_square(objective, lhs, key, indices.ravel()[:resamples]),
+            statistics,
+        )
     return jnp.where(jnp.isnan(statistics), jnp.inf, jnp.maximum(statistics, 0))
 
 

@@ -14,7 +14,7 @@ from jaxel.runtime.functions import Function
 
 def can_eliminate(objective: Objective, function: Function | None) -> bool:
     model = objective.model
-    has_groups = model.support is not None and model.traits.group_means is not None
+    has_groups = model.under(objective.method).support is not None and model.traits.group_means is not None
     return has_groups and function is None and len(model.names) > 1 and not model.bounded
 
 

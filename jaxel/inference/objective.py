@@ -143,7 +143,9 @@ class Objective:
         if not isinstance(self.method, GMM):
             root = find_root(problem, self.method, effort == Effort.FULL)
             if effort == Effort.FULL and isinstance(self.method, EL):
-                outside |= self._balanced_by_rounding(product(problem.g, root.multiplier) * jnp.sign(problem.row_counts))
+                outside |= self._balanced_by_rounding(
+                    product(problem.g, root.multiplier) * jnp.sign(problem.row_counts)
+                )
             return root.excluding(outside)
         weighting: Gram = self.estimate.weighting  # type: ignore[assignment]
         statistic = weighting.norm(problem.total)

@@ -16,7 +16,9 @@ _MAX_OVERIDENTIFIED_STEPS = 20  # There it is only a start, and may cycle.
 _FAR = 0.25  # The share of a moment's mean square that is due to its mean.
 _SHORTEST = 0.5**60
 _TANGENTS_AT_ONCE = 2**21
-_NEGLIGIBLE_POWER = 0.4  # Of eps. From a spread this much below the support's, no search would reach its ends.
+_NEGLIGIBLE_POWER = (
+    0.4  # Of eps. From a spread this much below the support's, no search would reach its ends.
+)
 
 
 class FirstEstimate(NamedTuple):

@@ -60,4 +60,6 @@ def restricted_estimate(
     masses = jnp.append(masses[: len(own.g)] * jnp.sign(own.row_counts), masses[len(problem.g) :])
     combination, members = _layout(model, flat.dtype)
     rows = jnp.vstack([own.g, own.support])  # type: ignore[list-item]
-    return jnp.clip(flat + product(combination, product(masses, rows) / product(masses, members)), *model.bounds)
+    return jnp.clip(
+        flat + product(combination, product(masses, rows) / product(masses, members)), *model.bounds
+    )

@@ -39,7 +39,11 @@ class _Means(abc.ABC):
 
     def read(self, support: Any) -> Float[AnyArray, "2 *d"] | None:
         """The ends of the support, if they are given."""
-        return None if support is None or support is False or _is_auto(support) else read_ends(support, self.shape)
+        return (
+            None
+            if support is None or support is False or _is_auto(support)
+            else read_ends(support, self.shape)
+        )
 
     def finish(self, model: Model, support: Any, *given: Any) -> Model:
         """With its traits and support. `given` are the observations in their original dtype."""
@@ -51,7 +55,10 @@ class _Means(abc.ABC):
             return model
         if not is_traced(self.observations(model.data)):
             return self.supported_if_binary(model, model.data)
-        if all(getattr(x, "dtype", None) == np.bool_ or (not is_traced(x) and is_binary(np.asarray(x))) for x in given):
+        if all(
+            getattr(x, "dtype", None) == np.bool_ or (not is_traced(x) and is_binary(np.asarray(x)))
+            for x in given
+        ):
             return self._supported_as_binary(model)
         return model.knowing(automatic_support=self.supported_if_binary)
 
@@ -182,7 +189,10 @@ def two_sample(x: Any, y: Any, *, support: Any = "auto", **options: Any) -> Mode
     pair with an array for each sample. `support` is as for `mean`, and holds for both samples.
     """
     given, means = (x, y), _TwoSamples()
-    x, y = (within_ends(as_vector(values, name), means.read(support), name) for values, name in zip(given, "xy", strict=True))
+    x, y = (
+        within_ends(as_vector(values, name), means.read(support), name)
+        for values, name in zip(given, "xy", strict=True)
+    )
     if min(len(x), len(y)) < 2:
         raise ValueError(f"too few observations: each sample needs 2, but x has {len(x)} and y has {len(y)}")
     for name in "counts", "sampling_weights", "cluster":

@@ -38,7 +38,9 @@ def read_rows(rows: Any, moments: Callable, init: PyTree, data: PyTree) -> Suppo
     for name in sorted(tables.columns_read(moments, init, data)):
         shape = columns[name].shape[1:]
         if name not in given or given[name].shape[1:] != shape or not given[name].ndim:
-            raise ValueError(f"support must hold rows like those of the data: {name} has rows of shape {shape}")
+            raise ValueError(
+                f"support must hold rows like those of the data: {name} has rows of shape {shape}"
+            )
         check_finite(given[name], name.replace("data", "support", 1))
     tables.count_rows(rows, "support")
     return Support(rows)
@@ -66,7 +68,9 @@ def read_ends(support: Any, shape: tuple[int, ...]) -> Float[AnyArray, "2 *d"]:
     return numpy_for(ends).broadcast_to(ends, (*shape, 2)).T
 
 
-def within_ends(values: AnyArray, ends: Float[AnyArray, "2 *d"] | None, name: str, counted: Any = True) -> AnyArray:
+def within_ends(
+    values: AnyArray, ends: Float[AnyArray, "2 *d"] | None, name: str, counted: Any = True
+) -> AnyArray:
     """Refuses `counted` values beyond the ends. Under a trace they become NaN, which gives a failed status."""
     if ends is None:
         return values
