@@ -150,7 +150,7 @@ def _checked_support(support: Any, g: AnyArray, counts: AnyArray | None) -> AnyA
         support = support[:, None]
     if support.ndim < 2 or support.shape[-1] != q:
         raise ValueError(
-            f"support must have shape (..., m, {q}), with the moments of each possible row, not {support.shape}"
+            f"support must have shape (..., m, {q}), the moments of each possible row, not {support.shape}"
         )
     try:
         np.broadcast_shapes(g.shape[:-2], () if counts is None else counts.shape[:-1], support.shape[:-2])

@@ -86,7 +86,7 @@ class Objective:
     estimate: Estimate
     method: FitMethod = dataclasses.field(metadata={"static": True})
     contrast: Float[Array, "k p"] | None = None
-    """If given, the statistic at θ is the least among those with the same `contrast @ θ`: see `elimination`."""
+    """If given, the statistic at θ is the least among those with the same `contrast @ θ`."""
 
     @property
     def overidentified(self) -> bool:

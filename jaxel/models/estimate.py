@@ -89,7 +89,7 @@ def jacobian(
 def _unseen_spread(
     rooted: Float[Array, "n q"], support: Float[Array, "m q"], noise: Float[Array, " q"]
 ) -> Float[Array, "m q"]:
-    """In each direction where the rows do not vary, the spread of one observation at the support's far end."""
+    """Where the rows do not vary, the spread of one observation at the support's far end."""
     q, eps = len(noise), float(jnp.finfo(rooted.dtype).eps)
     noise += eps**_NEGLIGIBLE_POWER * abs(support).max(0)
     seen = orthogonalise(rooted.T, jnp.ones(q, bool), rank_tolerance(rooted.dtype), noise)

@@ -30,7 +30,7 @@ def contrast_problem(
     estimate: Float[Array, " p"],
     counts: Float[Array, " n"] | None = None,
 ) -> Problem:
-    """Its log ratio is the greatest over all θ with `lhs @ θ = lhs @ flat`. Rows of zeros in `lhs` are padding."""
+    """Its log ratio is the greatest over all θ with `lhs @ θ = lhs @ flat`. `lhs` may have rows of zeros."""
     problem = model.rows(flat)
     problem = problem if counts is None else problem._replace(counts=counts)
     given, counts, n = problem.counts, problem.row_counts, len(problem.g)
@@ -42,7 +42,7 @@ def contrast_problem(
         product(abs(lhs), abs(flat) + abs(estimate)) * product(members, 1 / shares)[:, None],
     )
     rows = jnp.hstack([contrasts, (members - shares)[:, 1:]])
-    # A column of zeros would need the slow solver. Two rows that balance it by themselves add nothing to log R.
+    # A column of zeros would need the slow solver. Two rows that balance it alone add nothing to log R.
     filler = jnp.eye(len(lhs), rows.shape[1], dtype=rows.dtype) * ~lhs.any(1, keepdims=True)
     g = jnp.vstack([rows[:n] * jnp.sign(counts)[:, None], filler, -filler])
     if given is None:

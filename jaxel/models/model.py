@@ -287,7 +287,7 @@ class Model:
         return as_vector(self.moments(parameters.unflatten(flat, self.init), row)).astype(flat.dtype)
 
     def rows(self, flat: Float[Array, " p"]) -> Problem:
-        """The moments g, their counts and the moments of any support, at a flat θ. Rows of padding are zero."""
+        """The moments g, their counts and any support, at a flat θ. Rows of padding are zero."""
         self.check_precision(flat.dtype)
         g = self._moments_of_each(flat, self.data)
         check_memory(_COPIES_OF_THE_MOMENTS * g.size, f"{g.shape[1]} moments of {len(g):,} rows")

@@ -71,7 +71,7 @@ def read_ends(support: Any, shape: tuple[int, ...]) -> Float[AnyArray, "2 *d"]:
 def within_ends(
     values: AnyArray, ends: Float[AnyArray, "2 *d"] | None, name: str, counted: Any = True
 ) -> AnyArray:
-    """Refuses `counted` values beyond the ends. Under a trace they become NaN, which gives a failed status."""
+    """Refuses `counted` values beyond the ends. Under a trace they become NaN, for a failed status."""
     if ends is None:
         return values
     outside = ((values < ends[0]) | (values > ends[1])) & counted
@@ -93,8 +93,8 @@ def corners(ends: Float[AnyArray, "2 *d"]) -> Float[AnyArray, "m *d"]:
         return ends
     if (columns := ends.shape[1]) > MOST_BOUNDED_COLUMNS:
         raise ValueError(
-            f"support can bound at most {MOST_BOUNDED_COLUMNS} columns, not {columns}; give the possible rows "
-            "to jaxel.Model instead"
+            f"support can bound at most {MOST_BOUNDED_COLUMNS} columns, not {columns}; give the possible "
+            "rows to jaxel.Model instead"
         )
     is_upper = np.array(list(itertools.product([False, True], repeat=columns)))
     return numpy_for(ends).where(is_upper, ends[1], ends[0])
