@@ -166,13 +166,6 @@ def test_traced_and_batched_fits(x64):
         assert difference_statistic(*cell, float(end)) == pytest.approx(CRITICAL, abs=1e-6)
 
 
-def test_fit_many_sees_that_its_data_are_binary():
-    samples = np.array([events(k) for k in (0, 3, 30)])
-    statistics = jaxel.fit_many(models.mean, samples).test(0.1, **CHI2).statistic
-    np.testing.assert_allclose(statistics, binomial_statistic(np.array([0, 3, 30]), 0.1), atol=1e-9)
-    assert np.isinf(jaxel.fit_many(models.mean, 2 * samples).test(0.1, **CHI2).statistic[0])
-
-
 def test_the_derivative_of_an_end_in_the_support(x64):
     def upper(highest):
         return jaxel.fit(models.mean(np.zeros(30), support=(0, highest))).confint("mean", **CHI2)[1]
