@@ -19,6 +19,7 @@ QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart"
 def jaxel_command(tmp_path):
     def run(*arguments):
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         command = [sys.executable, "-m", "jaxel", *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
 

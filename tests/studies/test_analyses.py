@@ -206,3 +206,12 @@ def test_a_one_sided_test_has_a_one_sided_interval(write_config):
     lower, upper = values["0"]
     assert (lower < x.mean(), upper) == (True, np.inf)
     np.testing.assert_allclose(-2 * root_log_ratio(x[:, None] - lower), stats.norm.ppf(0.95) ** 2, rtol=1e-6)
+
+
+def test_the_set_for_weak_instruments_covers_where_its_test_accepts(run, folder):
+    analysis = 'model = "iv"\nparameter = "x"\ntest = "weak_iv"\nmeasures = ["coverage", "size", "length"]'
+    data = 'design = "weak_iv"\ninstruments = 1\nconcentration = 0.5\nendogeneity = 0.9'
+    run(config(f"{analysis}\nlevel = 0.6", data=data, n=50, replications=12, truth=None))
+    rows = jaxel.load(folder).replications.query("`0/status` == 0")
+    assert (rows["0/x/covered"] != rows["0/x/rejected"]).all()
+    assert np.isinf(rows["0/x/length"][rows["0/x/rejected"].astype(bool)]).any()  # The truth is in a gap.
