@@ -89,7 +89,11 @@ class ET(Divergence):
         return (rows.total_expm1(-index),)
 
     def log_ratio(self, totals: tuple[PerProblem, ...], size: PerProblem) -> PerProblem:
-        return size * jnp.log1p(totals[0] / size)
+        return self.score(jnp.log1p(totals[0] / size), totals, size)
+
+    def score(self, log_mean: PerProblem, totals: tuple[PerProblem, ...], size: PerProblem) -> PerProblem:
+        """The log ratio, given the logarithm of the rows' mean weight."""
+        return size * log_mean
 
     def criterion(self, statistic: PerProblem, size: PerProblem) -> PerProblem:
         return -2 * size * jnp.expm1(-statistic / (2 * size))
@@ -104,8 +108,8 @@ class ETEL(ET):
     def totals(self, rows: Rows, index: PerRow) -> tuple[PerProblem, ...]:
         return (*super().totals(rows, index), rows.total(index))
 
-    def log_ratio(self, totals: tuple[PerProblem, ...], size: PerProblem) -> PerProblem:
-        return -totals[1] - super().log_ratio(totals, size)
+    def score(self, log_mean: PerProblem, totals: tuple[PerProblem, ...], size: PerProblem) -> PerProblem:
+        return -totals[1] - size * log_mean
 
     def criterion(self, statistic: PerProblem, size: PerProblem) -> PerProblem:
         return statistic

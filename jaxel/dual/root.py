@@ -10,10 +10,10 @@ from jaxel.dual.augmentations import Augmentation
 from jaxel.dual.basis import Gram, independent_columns, product
 from jaxel.dual.careful import input_status, is_pinned
 from jaxel.dual.derivatives import safe_index
-from jaxel.dual.divergences import EL, Divergence, Euclidean
+from jaxel.dual.divergences import EL, ET, Divergence, Euclidean
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.methods import Method
-from jaxel.dual.newton import RUNNING
+from jaxel.dual.newton import RUNNING, UNDECIDED
 from jaxel.dual.primitive import find_multiplier
 from jaxel.dual.regularized import Mixture, Regularized, tilt
 from jaxel.dual.support import Masses, solve_for_masses
@@ -142,9 +142,35 @@ def _solve_without_hull(problem: Problem, method: Euclidean | Regularized) -> Ro
     )
 
 
-def _solve_by_newton(problem: Problem, divergence: Divergence, careful: bool) -> Root:
-    multiplier, totals, status, kept = find_multiplier(problem.g, problem.counts, divergence, careful)
-    log_ratio = divergence.log_ratio(tuple(jnp.where(status == Status.CONVERGED, totals, 0)), problem.size)
+def _has_tiny_weights(totals: tuple[Array, ...], size: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether tilting's mean weight, which `totals` give as a difference from 1, has lost many digits."""
+    return 1 + totals[0] / size < jnp.finfo(size.dtype).eps ** 0.25
+
+
+def log_ratio_of(
+    problem: Problem, divergence: Divergence, multiplier: Float[Array, " q"], totals: tuple[Array, ...]
+) -> Float[Array, ""]:
+    """`divergence.log_ratio`, even if tilting has had to move the probability onto rows of tiny count."""
+    if problem.counts is None or not isinstance(divergence, ET):
+        return divergence.log_ratio(totals, problem.size)
+    rows, tiny = Matrix.of(problem.g, problem.counts), _has_tiny_weights(totals, problem.size)
+    total_weight = rows.total(divergence.weight(safe_index(rows, multiplier, divergence)))
+    near_one = jnp.log1p(jnp.where(tiny, 0, totals[0] / problem.size))
+    return divergence.score(
+        jnp.where(tiny, jnp.log(total_weight / problem.size), near_one), totals, problem.size
+    )
+
+
+def _solve_by_newton(problem: Problem, divergence: Divergence, careful: bool, may_be_tiny: bool) -> Root:
+    multiplier, found, status, kept = find_multiplier(problem.g, problem.counts, divergence, careful)
+    converged = status == Status.CONVERGED
+    totals = tuple(jnp.where(converged, found, 0))
+    if careful and may_be_tiny:
+        log_ratio = log_ratio_of(problem, divergence, jnp.where(converged, multiplier, 0), totals)
+    else:
+        log_ratio = divergence.log_ratio(totals, problem.size)
+    if may_be_tiny and not careful and isinstance(divergence, ET):
+        status = jnp.where(_has_tiny_weights(totals, problem.size), UNDECIDED, status)
     return Root(log_ratio, divergence.multiplier_sign * multiplier, kept.sum(dtype=jnp.int32), status)
 
 
@@ -176,7 +202,7 @@ def find_root(problem: Problem, method: Method, careful: bool = True) -> Root:
     if isinstance(divergence, Euclidean | Regularized):
         return _solve_without_hull(problem, divergence).masked()
     has_support = isinstance(divergence, EL) and problem.support is not None
-    root = _solve_by_newton(problem, divergence, careful and not has_support)
+    root = _solve_by_newton(problem, divergence, careful and not has_support, may_be_tiny)
     if has_support or (isinstance(divergence, EL) and careful and may_be_tiny):
         needed = _needs_masses(problem, root)
         found = _solve_for_masses(problem, needed)

@@ -16,7 +16,7 @@ from jaxel.dual.eager import solve_on_host
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.methods import Method, as_method, check_takes_support
 from jaxel.dual.regularized import Regularized
-from jaxel.dual.root import Problem, Root, all_probabilities, find_root
+from jaxel.dual.root import Problem, Root, all_probabilities, find_root, log_ratio_of
 from jaxel.runtime import precision
 from jaxel.runtime.batches import over_batch
 from jaxel.runtime.checks import check_finite, check_row_multipliers
@@ -86,10 +86,11 @@ def _probabilities(
         given = Problem(g, counts, support=support)
         problem, divergence = given.under(method)
         rows = Matrix.of(problem.g, problem.counts)
-        index = safe_index(rows, divergence.multiplier_sign * multiplier, divergence)
+        signed = divergence.multiplier_sign * multiplier
+        index = safe_index(rows, signed, divergence)
         if problem.counts is not None and isinstance(divergence, EL):  # These add all but nothing to the sum.
             index = jnp.where(is_pinned(problem.counts, index), 0, index)
-        recomputed = divergence.log_ratio(divergence.totals(rows, index), problem.size)
+        recomputed = log_ratio_of(problem, divergence, signed, divergence.totals(rows, index))
         # Compared as Σ ρ, which is bounded where a Euclidean log ratio grows without limit.
         gap = divergence.criterion(-2 * recomputed, problem.size) - divergence.criterion(
             -2 * log_ratio, problem.size

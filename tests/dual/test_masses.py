@@ -115,6 +115,17 @@ def test_counts_of_every_size_leave_the_verdict_to_the_hull():
     assert_optimal(solution, g, counts, 1e-6)
 
 
+@pytest.mark.parametrize("method", ["el", "et", "etel"])
+def test_two_rows_have_their_probabilities_fixed_whatever_their_counts(method):
+    counts = np.c_[np.full(6, 5.0), 10.0 ** -np.array([0, 9, 14, 30, 100, 300])]
+    p, size = np.array([0.25, 0.75]), counts.sum(1, keepdims=True)
+    logs = np.log(p * size) - np.log(counts)
+    expected = -size[:, 0] * (logs @ p) if method == "et" else (counts * logs).sum(1)
+    solution = jaxel.solve([3.0, -1], method, counts)
+    np.testing.assert_allclose(solution.log_ratio, expected, rtol=1e-9)
+    np.testing.assert_allclose(solution.probabilities, np.tile(p, (6, 1)), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

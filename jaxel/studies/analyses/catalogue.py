@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     parameter: str | None = None
     """The one of interest, if the others are nuisances."""
     takes_formula: bool = False
+    takes_support: bool = False
 
 
 def _plain(build: Callable[..., Model], name: str, columns: tuple[str, ...] = (), **fields: Any) -> Entry:
@@ -32,6 +33,24 @@ def _plain(build: Callable[..., Model], name: str, columns: tuple[str, ...] = ()
     if columns:
         return Entry(lambda options, x, y: build(x, y, **options), truth, columns, **fields)
     return Entry(lambda options, x: build(x, **options), truth, **fields)
+
+
+def _of_means(build: Callable[..., Model], truth: Callable[..., Any], *columns: str, **fields: Any) -> Entry:
+    """A study examines the textbook method, so these have no support unless the config asks for it."""
+
+    def of_one(options: dict, x: Any, support: Any = False) -> Model:
+        return build(x, support=support, **options)
+
+    def of_two(options: dict, x: Any, y: Any, support: Any = False) -> Model:
+        return build(x, y, support=support, **options)
+
+    return Entry(
+        of_two if columns else of_one,
+        lambda known, support=False: truth(known),
+        columns,
+        takes_support=True,
+        **fields,
+    )
 
 
 def _levels(quantile: Any) -> list[float]:
@@ -96,15 +115,13 @@ def _true_difference(known: Callable[..., Any]) -> Any:
 
 
 MODELS = {
-    "mean": Entry(lambda options, x: models.mean(x, **options), lambda known: known("mean")),
-    "conditional_mean": _plain(models.conditional_mean, "conditional_mean", ("x", "where")),
+    "mean": _of_means(models.mean, lambda known: known("mean")),
+    "conditional_mean": _of_means(models.conditional_mean, lambda known: None, "x", "where"),
     "variance": _plain(models.variance, "variance", parameter="variance"),
     "skewness": _plain(models.skewness, "skewness", parameter="skewness"),
     "kurtosis": _plain(models.kurtosis, "kurtosis", parameter="kurtosis"),
     "correlation": _plain(models.correlation, "correlation", ("x", "y"), parameter="correlation"),
-    "two_sample": _plain(models.two_sample, "", ("x", "y"), parameter="difference")._replace(
-        truth=_true_difference
-    ),
+    "two_sample": _of_means(models.two_sample, _true_difference, "x", "y", parameter="difference"),
     "quantile": Entry(_quantile, _true_quantile),
     "regression": Entry(_regression, _true_line, takes_formula=True),
     "iv": Entry(_iv, _true_line, takes_formula=True),
