@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 from jaxel.dual.methods import METHODS
 from jaxel.dual.root import Problem, find_root
 from jaxel.inference.chart import Chart
-from jaxel.inference.elimination import can_eliminate, of_contrast
+from jaxel.inference.edges import can_eliminate, of_contrast
 from jaxel.inference.errors import implied_probabilities
 from jaxel.inference.objective import Effort, Objective
 from jaxel.inference.path import Path, Trail, follow

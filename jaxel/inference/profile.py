@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
-from jaxel.inference.elimination import can_eliminate, of_contrast, restricted
+from jaxel.inference.edges import can_eliminate, of_contrast, off_the_pole, restricted
 from jaxel.inference.estimate import refusing_jumps
 from jaxel.inference.explore import Query, explore_all, geometry, readiness_for
 from jaxel.inference.objective import Effort, Objective
@@ -199,7 +199,7 @@ def _answer_all(objective: Objective, queries: Query, function: Function | None,
 @functools.partial(jax.jit, static_argnames="effort")
 def answer_queries(objective: Objective, queries: Query, function: Function | None, effort: Effort) -> Answer:
     if not can_eliminate(objective, function):
-        return _answer_all(objective, queries, function, effort)
+        return _answer_all(off_the_pole(objective, function), queries, function, effort)
 
     def answer_one(query: Query) -> Answer:
         reduced, alone = of_contrast(objective, query.lhs), jax.tree.map(lambda field: field[None], query)
