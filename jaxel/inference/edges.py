@@ -9,33 +9,58 @@ from jaxtyping import Array, Float
 
 from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
+from jaxel.inference.explore import Query
 from jaxel.inference.objective import Objective
 from jaxel.models.estimate import linearise_at
-from jaxel.models.group_means import restricted_estimate
+from jaxel.models.group_means import combination, reparametrised, restricted_estimate
 from jaxel.runtime.functions import Function
 
-_NUDGE = 0.1  # In observations, spread over the support. It raises the statistic by about as much.
+_NUDGE = 0.05  # In observations, spread over the support. It raises the statistic by about as much.
 
 
-def off_the_pole(objective: Objective, function: Function | None) -> Objective:
-    """If the function has no value or slope at the estimate, as for a ratio to a rate of 0, paths start beside it."""
-    model, params = lax.stop_gradient((objective.model, objective.estimate.params))
-    if function is None or model.support is None:
-        return objective
-    regular = jnp.isfinite(function(params)).all() & jnp.isfinite(jax.jacfwd(function)(params)).all()
-    move = -_NUDGE * product(linearise_at(model, params).response, model.rows(params).support.mean(0))  # type: ignore[union-attr]
-    return objective.replace(params=objective.estimate.params + jnp.where(regular, 0, move))
-
-
-def can_eliminate(objective: Objective, function: Function | None) -> bool:
-    """Whether the solver itself can profile out the other parameters: see `models.group_means`."""
+def has_group_means(objective: Objective) -> bool:
+    """Whether it is of several means with support, and no other bounds."""
     model = objective.model
-    has_groups = model.under(objective.method).support is not None and model.traits.group_means is not None
-    return has_groups and function is None and len(model.names) > 1 and not model.bounded
+    has_groups = model.support is not None and model.traits.group_means is not None
+    return has_groups and len(model.names) > 1 and not model.bounded
+
+
+def in_group_means(objective: Objective) -> Objective:
+    """With the means themselves as parameters. Their range is a box, and the search can follow its walls."""
+    model, estimate = objective.model, objective.estimate
+    of_means = reparametrised(model, estimate.params.dtype)
+    to_means = jnp.linalg.inv(combination(model, estimate.params.dtype))
+    means = product(to_means, estimate.params)
+    means += lax.stop_gradient(jnp.clip(means, *of_means.bounds) - means)
+    moved = objective.replace(params=means, scale=product(to_means, estimate.scale))
+    return dataclasses.replace(moved, model=of_means)
+
+
+def off_the_edge(objective: Objective, queries: Query, function: Function | None) -> tuple[Objective, Query]:
+    """With paths starting a little inside the support, if they could not leave the estimate itself.
+
+    That is so at a pole of the function, such as a ratio to a rate of 0, and in a corner of the bounds.
+    """
+    model, estimate = lax.stop_gradient((objective.model, objective.estimate))
+    if function is None or model.support is None:
+        return objective, queries
+    params = estimate.params
+    value, possible = function(params), model.rows(params).support
+    assert possible is not None
+    regular = jnp.isfinite(value).all() & jnp.isfinite(jax.jacfwd(function)(params)).all()
+    on_bounds = abs(params - model.bounds) <= estimate.resolution * jnp.linalg.norm(estimate.scale, axis=1)
+    move = -_NUDGE * product(linearise_at(model, params).response, possible.mean(0))
+    start = objective.estimate.params + jnp.where(regular & (on_bounds.sum() < 2), 0, move)
+    # The set holds the estimate, so towards a pole it has no end to look for.
+    endless = ~queries.is_test & (value * queries.target == jnp.inf).all(-1)
+    return objective.replace(params=start), queries._replace(wanted=queries.wanted & ~endless)
 
 
 def of_contrast(objective: Objective, lhs: Float[Array, "k p"]) -> Objective:
-    """An objective that is already the profile for `lhs @ θ`, and whose scale leaves no direction free."""
+    """An objective that is already the profile for `lhs @ θ`, and whose scale leaves no direction free.
+
+    The solver itself does the profiling: see `models.group_means`.
+    """
     chart = Chart.of(objective, lhs)
     used = chart.normals.any(1)
     places = (jnp.cumsum(used)[:, None] == jnp.arange(1, lhs.shape[1] + 1)).astype(lhs.dtype)

@@ -10,11 +10,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
-from jaxel.inference.edges import can_eliminate, of_contrast, off_the_pole, restricted
+from jaxel.inference.edges import has_group_means, in_group_means, of_contrast, off_the_edge, restricted
 from jaxel.inference.estimate import refusing_jumps
 from jaxel.inference.explore import Query, explore_all, geometry, readiness_for
 from jaxel.inference.objective import Effort, Objective
 from jaxel.inference.path import MAX_CROSSINGS, STEP_TOLERANCE, Trail
+from jaxel.models.group_means import grouping, of_group_means
 from jaxel.runtime.batches import choose
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root
@@ -198,8 +199,12 @@ def _answer_all(objective: Objective, queries: Query, function: Function | None,
 
 @functools.partial(jax.jit, static_argnames="effort")
 def answer_queries(objective: Objective, queries: Query, function: Function | None, effort: Effort) -> Answer:
-    if not can_eliminate(objective, function):
-        return _answer_all(off_the_pole(objective, function), queries, function, effort)
+    if not has_group_means(objective):
+        return _answer_all(*off_the_edge(objective, queries, function), function, effort)
+    if function is not None:
+        function = of_group_means(objective.model, function)
+        answer = _answer_all(*off_the_edge(in_group_means(objective), queries, function), function, effort)
+        return answer._replace(params=jax.vmap(grouping(objective.model).theta)(answer.params))
 
     def answer_one(query: Query) -> Answer:
         reduced, alone = of_contrast(objective, query.lhs), jax.tree.map(lambda field: field[None], query)

@@ -5,8 +5,12 @@ them, where a search stalls. But the best probabilities leave each group its obs
 constraint, the hypothesis is itself a moment condition, and no parameter is left to search over.
 """
 
+from typing import Any
+
+import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Float, PyTree
 
 from jaxel.dual.basis import product
 from jaxel.dual.divergences import EL
@@ -14,13 +18,51 @@ from jaxel.dual.root import Problem, all_probabilities, find_root
 from jaxel.models.model import Model
 from jaxel.models.support import without_noise
 from jaxel.models.traits import GroupMeans
+from jaxel.runtime.functions import Function
 
 
-def _layout(model: Model, dtype: jnp.dtype) -> tuple[Float[Array, "p q"], Float[Array, "rows groups"]]:
-    """θ as a combination of the means, and the group of each observed row and then of the support's."""
-    means: GroupMeans = model.traits.group_means  # type: ignore[assignment]
-    members = [means.membership(rows) for rows in (model.data, model.support.rows)]  # type: ignore[union-attr]
-    return means.parameters(jnp.eye(len(model.names), dtype=dtype)), jnp.vstack(members, dtype=dtype)
+class _OfMeans(eqx.Module):
+    function: Function
+    means: GroupMeans = eqx.field(static=True)
+
+    def __call__(self, means: Float[Array, " q"], *row: PyTree) -> Any:
+        return self.function(self.means.theta(means), *row)
+
+
+def grouping(model: Model) -> GroupMeans:
+    assert model.traits.group_means is not None
+    return model.traits.group_means
+
+
+def combination(model: Model, dtype: Any) -> Float[Array, "p q"]:
+    """θ is this matrix times the means."""
+    return grouping(model).parameters(jnp.eye(len(model.names), dtype=dtype))
+
+
+def _members(model: Model, dtype: Any) -> Float[Array, "rows groups"]:
+    """The group of each observed row, and then of each row of the support."""
+    assert model.support is not None
+    return jnp.vstack(
+        [grouping(model).membership(rows) for rows in (model.data, model.support.rows)], dtype=dtype
+    )
+
+
+def _rows(problem: Problem) -> Float[Array, "rows q"]:
+    assert problem.support is not None
+    return jnp.vstack([problem.g, problem.support])
+
+
+def of_group_means(model: Model, function: Function) -> Function:
+    """A function of θ, and perhaps of a row, as one of the means."""
+    return Function.of(_OfMeans(function, grouping(model)))
+
+
+def reparametrised(model: Model, dtype: Any) -> Model:
+    """The model whose parameters are the means, bounded by the support."""
+    at_zero = model.rows(jnp.zeros(len(model.names), dtype))  # There the moments are the values themselves.
+    possible = jnp.where(_members(model, dtype) > 0, _rows(at_zero), jnp.nan)[len(at_zero.g) :]
+    box = lax.stop_gradient(jnp.stack([jnp.nanmin(possible, 0), jnp.nanmax(possible, 0)]))
+    return model.reparametrised(of_group_means(model, model.moments), box)
 
 
 def contrast_problem(
@@ -34,11 +76,11 @@ def contrast_problem(
     problem = model.rows(flat)
     problem = problem if counts is None else problem._replace(counts=counts)
     given, counts, n = problem.counts, problem.row_counts, len(problem.g)
-    combination, members = _layout(model, flat.dtype)
+    members = _members(model, flat.dtype)
     shares = product(counts, members[:n]) / problem.size
-    loadings = product(lhs, combination) / shares
+    loadings = product(lhs, combination(model, flat.dtype)) / shares
     contrasts = without_noise(
-        product(jnp.vstack([problem.g, problem.support]), loadings.T),  # type: ignore[list-item]
+        product(_rows(problem), loadings.T),
         product(abs(lhs), abs(flat) + abs(estimate)) * product(members, 1 / shares)[:, None],
     )
     rows = jnp.hstack([contrasts, (members - shares)[:, 1:]])
@@ -58,8 +100,5 @@ def restricted_estimate(
     unaided = find_root(problem._replace(support=None), EL(), careful=False)
     masses = all_probabilities(problem, EL(), unaided.multiplier)
     masses = jnp.append(masses[: len(own.g)] * jnp.sign(own.row_counts), masses[len(problem.g) :])
-    combination, members = _layout(model, flat.dtype)
-    rows = jnp.vstack([own.g, own.support])  # type: ignore[list-item]
-    return jnp.clip(
-        flat + product(combination, product(masses, rows) / product(masses, members)), *model.bounds
-    )
+    deviations = product(masses, _rows(own)) / product(masses, _members(model, flat.dtype))
+    return jnp.clip(flat + product(combination(model, flat.dtype), deviations), *model.bounds)

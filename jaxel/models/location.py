@@ -67,6 +67,7 @@ class _Means(abc.ABC):
         if not is_binary(values := np.asarray(self.observations(data))):
             return model
         if np.prod(self.shape) > 1 and (values.sum(-1) == 1).all():  # Indicators of exclusive categories.
+            model = model.knowing(group_means=_ONE_GROUP._replace(exclusive=True))
             return self._supported_as_binary(model, np.eye(*self.shape))
         return self._supported_as_binary(model)
 
@@ -126,6 +127,10 @@ def _first_and_difference(means: Float[Array, "2 ..."]) -> Float[Array, "2 ..."]
     return jnp.stack([means[0], means[1] - means[0]])
 
 
+_ONE_GROUP = GroupMeans(_one_group, _themselves)
+_TWO_GROUPS = GroupMeans(_two_groups, _first_and_difference)
+
+
 def deviation(theta: Float[Array, "*d"], x: Float[Array, "*d"]) -> Float[Array, "*d"]:
     return x - theta
 
@@ -150,8 +155,8 @@ def mean(x: Any, *, support: Any = "auto", **options: Any) -> Model:
     options.setdefault("names", columns or entry_names("mean", values.shape[1:]))
     means = _OneSample(values.shape[1:])
     values = within_ends(values, means.read(support), "x")
-    model = means.finish(Model(deviation, values, values.mean(0), **options), support, x)
-    return model.knowing(group_means=GroupMeans(_one_group, _themselves))
+    model = Model(deviation, values, values.mean(0), **options).knowing(group_means=_ONE_GROUP)
+    return means.finish(model, support, x)
 
 
 def _deviation_where(theta: Float[Array, ""], row: dict[str, Array]) -> Float[Array, ""]:
@@ -205,5 +210,5 @@ def two_sample(x: Any, y: Any, *, support: Any = "auto", **options: Any) -> Mode
     data = {"x": numpy.concatenate([x, y]), "second": np.repeat([0.0, 1.0], [len(x), len(y)])}
     options.setdefault("names", ["mean", "difference"])
     init = numpy.stack([x.mean(), y.mean() - x.mean()])
-    model = means.finish(Model(_group_deviations, data, init, **options), support, *given)
-    return model.knowing(group_means=GroupMeans(_two_groups, _first_and_difference))
+    model = Model(_group_deviations, data, init, **options).knowing(group_means=_TWO_GROUPS)
+    return means.finish(model, support, *given)

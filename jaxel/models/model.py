@@ -267,6 +267,12 @@ class Model:
         model._description = self._description._replace(names=names, traits=Traits(self.traits.smooth))
         return model
 
+    def reparametrised(self, moments: Function, bounds: Float[Array, "2 p"]) -> "Model":
+        """The same rows, for other parameters of the same shape."""
+        model = self.within(bounds).knowing(group_means=None)
+        model.moments = moments
+        return model
+
     def counting(self, counts: Float[Array, " n"]) -> "Model":
         """The same model with other counts."""
         model = self._copy()

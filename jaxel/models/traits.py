@@ -16,6 +16,11 @@ class GroupMeans(NamedTuple):
     """Of the data. There is one group, or one for each moment."""
     parameters: Callable[[Float[Array, "q ..."]], Float[Array, "p ..."]]
     """θ as a linear function of the means."""
+    exclusive: bool = False
+    """Whether the means are the shares of exclusive categories."""
+
+    def theta(self, means: Float[Array, " q"]) -> Float[Array, " p"]:
+        return self.parameters(means / means.sum() if self.exclusive else means)
 
 
 class Traits(NamedTuple):

@@ -58,6 +58,34 @@ def test_two_proportions_have_the_binomial_likelihood(first, second):
         assert np.isinf(fit.test(f"{which} = 0", **CHI2).statistic) == (k > 0)
 
 
+def risk_ratio(theta):
+    return (theta[0] + theta[1]) / theta[0]
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 2), (2, 0), (25, 30), (30, 30), (5, 9)])
+def test_a_risk_ratio_has_the_binomial_likelihood(first, second):
+    def exact(ratio):
+        def statistic(rate):
+            return binomial_statistic(first, rate) + binomial_statistic(second, min(ratio * rate, 1))
+
+        highest = 1 / max(ratio, 1)
+        inner = optimize.minimize_scalar(statistic, bounds=(0, highest), options={"xatol": 1e-12})
+        return min(inner.fun, statistic(highest))
+
+    fit = jaxel.fit(models.two_sample(events(first), events(second)))
+    test = fit.test(lhs=risk_ratio, rhs=0.8, **CHI2)
+    assert (test.statistic, risk_ratio(test.params)) == pytest.approx((exact(0.8), 0.8))
+    lower, upper = fit.confint(risk_ratio, **CHI2)
+    assert lower == 0 if second == 0 else exact(lower) == pytest.approx(CRITICAL)
+    assert upper == np.inf if first == 0 else exact(upper) == pytest.approx(CRITICAL)
+
+
+def test_a_function_of_the_shares_of_categories_when_one_is_empty():
+    fit = jaxel.fit(models.mean(np.eye(3)[np.repeat([0, 1], [10, 20])]))
+    for share in fit.confint(lambda shares: shares[0] ** 2, **CHI2) ** 0.5:
+        assert binomial_statistic(10, share) == pytest.approx(CRITICAL)
+
+
 def test_a_region_ends_at_its_level_or_at_the_edge_of_the_rates():
     mean, difference = jaxel.fit(models.two_sample(events(2), events(0))).region(points=8, **CHI2).T
     other = np.maximum(mean + difference, 0)
@@ -107,6 +135,8 @@ def test_when_support_is_automatic():
         assert models.mean(x, **options).support is None
     assert models.mean(x + 0.5).support is None
     assert models.mean(x).log_ratio(0.1, "et") == -np.inf
+    with pytest.raises(ValueError, match="support is for"):
+        jaxel.fit(models.mean(x, support=(0, 1)), "extended")
 
     def has_support(x):
         return jnp.array(models.two_sample(x, x).support is not None)
@@ -164,6 +194,13 @@ def test_traced_and_batched_fits(x64):
     samples = np.array([np.r_[events(a), events(b)] for a, b in cells])
     for cell, end in zip(cells, jax.jit(jax.vmap(upper))(samples > 0), strict=True):
         assert difference_statistic(*cell, float(end)) == pytest.approx(CRITICAL, abs=1e-6)
+
+
+def test_fit_many_sees_that_its_data_are_binary():
+    samples = np.array([events(k) for k in (0, 3, 30)])
+    statistics = jaxel.fit_many(models.mean, samples).test(0.1, **CHI2).statistic
+    np.testing.assert_allclose(statistics, binomial_statistic(np.array([0, 3, 30]), 0.1), atol=1e-9)
+    assert np.isinf(jaxel.fit_many(models.mean, 2 * samples).test(0.1, **CHI2).statistic[0])
 
 
 def test_the_derivative_of_an_end_in_the_support(x64):
