@@ -67,6 +67,7 @@ def _explain(model: Model, padded: Model, estimate: Estimate) -> None:
 def fit_traced(model: Model, method: FitMethod, effort: Effort) -> Fitted:
     if model.traits.smooth is None and not precision.call(may_jump, model):
         model = model.knowing(smooth=True)
+    model = model.under(method)
     estimate = precision.call(functools.partial(find_estimate, method=method, effort=effort), model)
     objective = Objective(precision.cast(model, estimate.params.dtype), estimate, method)
     return Fitted(objective, _total_count(model), model.num_independent_rows, effort)
@@ -91,7 +92,7 @@ def fit(model: Model, method: str | FitMethod = "el") -> Fit:
     method = as_fit_method(method)
     if precision.is_traced(model):
         return Fit(fit_traced(model, method, Effort.FULL))
-    padded = model.padded()
+    padded = model.under(method).padded()
     if model.traits.smooth is None:
         padded = padded.knowing(smooth=bool(run_one(is_smooth, (padded,))))
     estimate = run_one(find_estimate, (padded,), method=method)
@@ -130,17 +131,21 @@ def fit_many(build: Callable[[Any], Model], data: Any, method: str | FitMethod =
 
     with precision.float64_scope():
         try:
-            varying = iter(precision.to_numpy(jax.vmap(varying_leaves)(precision.cast(data, np.float64))))
+            varying = precision.to_numpy(jax.vmap(varying_leaves)(precision.cast(data, np.float64)))
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise ValueError(
                 "build is traced: it must use jax.numpy on its argument, keep shapes fixed, and use the "
                 "array form of a regression and not a formula"
             ) from error
     leaves, structure, num_rows = built
-    shared = tuple(not precision.is_traced(leaf) for leaf in leaves)
-    if all(shared):
+    if not varying:
         raise ValueError("the model that build makes does not depend on its argument")
-    leaves = [leaf if same else next(varying) for leaf, same in zip(leaves, shared, strict=True)]
+    each = iter(varying)
+    model = structure.unflatten([next(each) if precision.is_traced(leaf) else leaf for leaf in leaves])
+    if add_support := model.traits.automatic_support:
+        model = add_support(model, model.data)
+    leaves, structure = jax.tree.flatten(model.under(method))
+    shared = tuple(not any(leaf is one for one in varying) for leaf in leaves)
     marked = structure.unflatten(
         [leaf if same else Each(leaf) for leaf, same in zip(leaves, shared, strict=True)]
     )
