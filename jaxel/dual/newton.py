@@ -92,7 +92,7 @@ def iterate(
         def reach(block: Rows) -> list[PerProblem]:
             decay = divergence.decay(block.project(now.multiplier))
             if block.counts is not None:  # A tiny count lets 1 + λ'g round below 0, which would fake a proof.
-                decay = abs(decay)
+                decay = jnp.abs(decay)
             return block.reach(-decay * block.project(direction))
 
         direction, pivot, factor = rows.solve(rows.fold(jnp.add, system))

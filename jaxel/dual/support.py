@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxel.dual.basis import Gram, product
 from jaxel.dual.interior import Interior, solve_interior
@@ -67,7 +67,7 @@ def _newton_step(unknowns: Float[Array, " q+n"], rows: _Rows, change: Float[Arra
     )
 
 
-def _lagrangian(optimum: tuple[Array, Array, Array], rows: _Rows) -> Float[Array, ""]:
+def _lagrangian(optimum: PyTree, rows: _Rows) -> Float[Array, ""]:
     """The terms of Σ share log(1 + λ'g) that give its derivative, with λ, p and the logarithms held."""
     (multiplier, masses, log_slacks), (g, shares) = optimum, rows
     return product(masses, product(g, multiplier)) + product(shares, log_slacks)
@@ -82,7 +82,7 @@ def _from_interior(found: Interior, rows: _Rows) -> tuple[Array, Array, Array]:
     value = product(shares, jnp.log(found.slacks)) + product(pinned, masses * found.slacks - shares)
     unknowns = jnp.append(found.multiplier, masses)
 
-    def optimum(arguments: tuple[_Rows, Array, Array]) -> tuple[Array, Array, Array]:
+    def optimum(arguments: tuple[_Rows, Array, Array]) -> PyTree:
         (g, shares), unknowns, pinned = arguments
         multiplier, masses = jnp.split(
             known_root(_conditions, unknowns, (g, shares), _newton_step), [g.shape[1]]
@@ -92,7 +92,8 @@ def _from_interior(found: Interior, rows: _Rows) -> tuple[Array, Array, Array]:
 
     arguments = rows, unknowns, pinned
     value = known_optimum(lambda at, arguments: _lagrangian(at, arguments[0]), optimum, value, arguments)
-    return value, *optimum(arguments)[:2]
+    multiplier, masses, _ = optimum(arguments)
+    return value, multiplier, masses
 
 
 def solve_for_masses(g: Float[Array, "n q"], counts: Float[Array, " n"], wanted: Bool[Array, ""]) -> Masses:

@@ -8,11 +8,12 @@ from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 from jaxel.dual.methods import METHODS
 from jaxel.dual.root import Problem, find_root
 from jaxel.inference.chart import Chart
-from jaxel.inference.edges import has_group_means, of_contrast
+from jaxel.inference.edges import of_contrast
 from jaxel.inference.errors import implied_probabilities
 from jaxel.inference.objective import Effort, Objective
 from jaxel.inference.path import Path, Trail, follow
 from jaxel.models.estimate import linearise_at
+from jaxel.models.group_means import has_group_means
 from jaxel.runtime.cores import default_platform
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import as_key
@@ -75,7 +76,7 @@ def _resample(
     )
     has_minimum = objective.overidentified or objective.model.bounded
     is_point = lhs is not None and len(lhs) == len(estimate.params)
-    is_direct = lhs is not None and function is None and has_group_means(objective)
+    is_direct = lhs is not None and function is None and has_group_means(objective.model)
 
     def least(chart: Chart, counts: Array) -> Array:
         blank = Trail.blank(objective, chart)

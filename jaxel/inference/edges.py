@@ -18,13 +18,6 @@ from jaxel.runtime.functions import Function
 _NUDGE = 0.05  # In observations, spread over the support. It raises the statistic by about as much.
 
 
-def has_group_means(objective: Objective) -> bool:
-    """Whether it is of several means with support, and no other bounds."""
-    model = objective.model
-    has_groups = model.support is not None and model.traits.group_means is not None
-    return has_groups and len(model.names) > 1 and not model.bounded
-
-
 def in_group_means(objective: Objective) -> Objective:
     """With the means themselves as parameters. Their range is a box, and the search can follow its walls."""
     model, estimate = objective.model, objective.estimate

@@ -137,6 +137,7 @@ def fit_many(build: Callable[[Any], Model], data: Any, method: str | FitMethod =
                 "build is traced: it must use jax.numpy on its argument, keep shapes fixed, and use the "
                 "array form of a regression and not a formula"
             ) from error
+    structure: Any
     leaves, structure, num_rows = built
     if not varying:
         raise ValueError("the model that build makes does not depend on its argument")

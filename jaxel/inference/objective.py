@@ -15,7 +15,7 @@ from jaxel.dual.augmentations import Augmentation
 from jaxel.dual.basis import Gram, product
 from jaxel.dual.divergences import EL
 from jaxel.dual.methods import METHODS, Method, as_method
-from jaxel.dual.root import Root, find_root
+from jaxel.dual.root import Problem, Root, find_root
 from jaxel.models.group_means import contrast_problem
 from jaxel.models.model import Model
 from jaxel.runtime.batches import when
@@ -143,9 +143,7 @@ class Objective:
         if not isinstance(self.method, GMM):
             root = find_root(problem, self.method, effort == Effort.FULL)
             if effort == Effort.FULL and isinstance(self.method, EL):
-                outside |= self._balanced_by_rounding(
-                    product(problem.g, root.multiplier) * jnp.sign(problem.row_counts)
-                )
+                outside |= lax.stop_gradient(self)._balanced_by_rounding(*lax.stop_gradient((problem, root)))
             return root.excluding(outside)
         weighting: Gram = self.estimate.weighting  # type: ignore[assignment]
         statistic = weighting.norm(problem.total)
@@ -153,12 +151,17 @@ class Objective:
         rank = weighting.kept.sum(dtype=jnp.int32)
         return Root(-statistic / 2, weighting.solve(problem.total), rank, status).excluding(outside)
 
-    def _balanced_by_rounding(self, index: Float[Array, " n"]) -> Bool[Array, ""]:
+    def _balanced_by_rounding(self, problem: Problem, root: Root) -> Bool[Array, ""]:
         """Whether θ is inside the hull by less than the rounding error of the part that the data fix.
 
         Where a moment does not vary, θ is held on the hull's edge, so that error alone would decide.
         """
-        return ~self.estimate.varies.all() & (index.max() * self.estimate.resolution > 1)
+
+        def has_vanishing_weight() -> Array:
+            index = product(problem.g, root.multiplier) * jnp.sign(problem.row_counts)
+            return index.max() * self.estimate.resolution > 1
+
+        return when(~self.estimate.varies.all(), has_vanishing_weight, jnp.array(False))
 
     def statistic(self, flat: Float[Array, " p"]) -> Float[Array, ""]:
         return -2 * self.root(flat, Effort.FULL).log_ratio

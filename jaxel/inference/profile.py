@@ -10,12 +10,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
-from jaxel.inference.edges import has_group_means, in_group_means, of_contrast, off_the_edge, restricted
+from jaxel.inference.edges import in_group_means, of_contrast, off_the_edge, restricted
 from jaxel.inference.estimate import refusing_jumps
 from jaxel.inference.explore import Query, explore_all, geometry, readiness_for
 from jaxel.inference.objective import Effort, Objective
 from jaxel.inference.path import MAX_CROSSINGS, STEP_TOLERANCE, Trail
-from jaxel.models.group_means import grouping, of_group_means
+from jaxel.models.group_means import grouping, has_group_means, of_group_means
 from jaxel.runtime.batches import choose
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root
@@ -199,7 +199,7 @@ def _answer_all(objective: Objective, queries: Query, function: Function | None,
 
 @functools.partial(jax.jit, static_argnames="effort")
 def answer_queries(objective: Objective, queries: Query, function: Function | None, effort: Effort) -> Answer:
-    if not has_group_means(objective):
+    if not has_group_means(objective.model):
         return _answer_all(*off_the_edge(objective, queries, function), function, effort)
     if function is not None:
         function = of_group_means(objective.model, function)

@@ -29,6 +29,12 @@ class _OfMeans(eqx.Module):
         return self.function(self.means.theta(means), *row)
 
 
+def has_group_means(model: Model) -> bool:
+    """Whether it is of several means with support, and no other bounds."""
+    has_groups = model.support is not None and model.traits.group_means is not None
+    return has_groups and len(model.names) > 1 and not model.bounded
+
+
 def grouping(model: Model) -> GroupMeans:
     assert model.traits.group_means is not None
     return model.traits.group_means

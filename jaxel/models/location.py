@@ -68,7 +68,7 @@ class _Means(abc.ABC):
             return model
         if np.prod(self.shape) > 1 and (values.sum(-1) == 1).all():  # Indicators of exclusive categories.
             model = model.knowing(group_means=_ONE_GROUP._replace(exclusive=True))
-            return self._supported_as_binary(model, np.eye(*self.shape))
+            return self._supported_as_binary(model, np.eye(self.shape[0]))
         return self._supported_as_binary(model)
 
     def _supported_as_binary(self, model: Model, possible: np.ndarray | None = None) -> Model:

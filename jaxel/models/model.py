@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxel.dual.basis import product
 from jaxel.dual.divergences import EL
@@ -18,10 +18,11 @@ from jaxel.dual.newton import UNDECIDED
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.models import data as tables
 from jaxel.models import parameters
+from jaxel.models.observations import Observations, per_row
 from jaxel.models.support import Support, read_rows, without_noise
 from jaxel.models.traits import Traits
 from jaxel.runtime import precision
-from jaxel.runtime.checks import check_finite, check_row_multipliers
+from jaxel.runtime.checks import check_finite
 from jaxel.runtime.functions import Function
 from jaxel.runtime.limits import check_columns, check_memory
 from jaxel.runtime.padding import pad_rows, padded_model_size
@@ -29,17 +30,6 @@ from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import NumericalError, Status
 
 _COPIES_OF_THE_MOMENTS = 4
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Observations:
-    """Everything that has one entry per row."""
-
-    data: PyTree
-    counts: Float[AnyArray, " n"] | None
-    sampling_weights: Float[AnyArray, " n"] | None
-    cluster: Int[AnyArray, " n"] | None
 
 
 class _Description(NamedTuple):
@@ -117,8 +107,8 @@ class Model:
         self.moments = Function.of(moments).with_closure(lambda: (init, tables.first_row(data)))
         self.observations = Observations(
             data,
-            _per_row(counts, "counts", rows),
-            _per_row(sampling_weights, "sampling_weights", rows),
+            per_row(counts, "counts", rows),
+            per_row(sampling_weights, "sampling_weights", rows),
             codes,
         )
         self.init = init
@@ -211,6 +201,8 @@ class Model:
         model.support = support
         if reach is not None:
             model.bounds = precision.numpy_for(self.bounds, reach).clip(self.bounds, *reach)
+            if not precision.is_traced(model.bounds) and (model.bounds[0] >= model.bounds[1]).any():
+                raise ValueError("the bounds exclude every value that the support of the data allows")
         return model
 
     def under(self, method: object) -> "Model":
@@ -333,28 +325,11 @@ class Model:
         return self._gathered(values[:, None]).g[:, 0] * present, self._gathered(slopes).g * present[:, None]
 
     def _gathered(self, g: Float[Array, "rows q"]) -> Problem:
-        """From a row for each observation to the weighted, independent rows."""
-        observed = self.observations
-        counts = None if observed.counts is None else jnp.asarray(observed.counts)
-        if self.num_real_rows is not None:
-            real = jnp.arange(len(g)) < self.num_real_rows
-            g, counts = jnp.where(real[:, None], g, 0), None if counts is None else jnp.where(real, counts, 0)
-        if observed.sampling_weights is not None:
-            g *= jnp.where(observed.sampling_weights < 0, jnp.nan, observed.sampling_weights)[:, None]
-        if observed.cluster is None:
-            return Problem(g, counts, self.num_real_rows)
-        counted = g if counts is None else g * jnp.where(counts < 0, jnp.nan, counts)[:, None]
-        return Problem(jax.ops.segment_sum(counted, observed.cluster, self._description.num_clusters))
+        return self.observations.gathered(g, self.num_real_rows, self._description.num_clusters)
 
     def row_weights(self, dtype: Any) -> Float[Array, " n"]:
         """How much each row of the data weighs in an ordinary estimate."""
-        observed, rows = self.observations, len(jax.tree.leaves(self.data)[0])
-        weights = (jnp.arange(rows) < (rows if self.num_real_rows is None else self.num_real_rows)).astype(
-            dtype
-        )
-        for factor in observed.counts, observed.sampling_weights:
-            weights *= 1 if factor is None else factor
-        return weights
+        return self.observations.weights(self.num_real_rows, dtype)
 
     def confine(self, flat: Float[Array, " p"]) -> tuple[Float[Array, " p"], Bool[Array, ""]]:
         """A θ at which the moments are safe to evaluate, and whether `flat` is outside the bounds."""
@@ -409,16 +384,6 @@ def _log_ratio(method: Method, careful: bool, model: Model, flat: Array) -> tupl
 def check_is_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise ValueError(f"expected a jaxel.Model, such as jaxel.models.mean(x), not {type(model).__name__}")
-
-
-def _per_row(values: Any, name: str, rows: int) -> Float[AnyArray, " n"] | None:
-    if values is None:
-        return None
-    values = precision.as_numbers(values, name)
-    if values.ndim > 1:
-        raise ValueError(f"{name} must be a vector, but has shape {values.shape}")
-    check_row_multipliers(values, name, rows)
-    return values.copy()
 
 
 def as_vector(moments: Any) -> Float[Array, " q"]:

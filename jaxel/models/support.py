@@ -25,7 +25,7 @@ _ROUNDING = 8  # In units of eps.
 class Support:
     rows: PyTree
     """Shaped like the model's data."""
-    binary: Bool[AnyArray, ""] = np.False_  # type: ignore[assignment]
+    binary: Any = np.False_
     """Whether the model is one of means, and both its data and these rows are all 0 or 1."""
     automatic: bool = dataclasses.field(default=False, metadata={"static": True})
     """If so, a method that has no use for it leaves it out, instead of refusing."""

@@ -153,6 +153,7 @@ def test_when_support_is_automatic():
         (lambda: models.mean([[0, 3], [1, 4]], support=[(0, 1), (0, 3)]), r"is 4 at row 1.*\(0, 3\)"),
         (lambda: models.mean([1, 2], support=(0, None)), "two finite ends"),
         (lambda: models.mean([1, 2], support=(3, 0)), "lower end of the support"),
+        (lambda: models.mean([0, 1], bounds=(2, 3)), "bounds exclude every value"),
         (lambda: models.mean([1, 2], support=True), "support must be 'auto', False"),
         (lambda: models.mean(np.ones((2, 11)), support=(0, 1)), "at most 10 columns"),
         (lambda: models.mean([0, 1], support=(0, 1), cluster=[1, 2]), "needs independent rows"),
