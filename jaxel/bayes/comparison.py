@@ -8,12 +8,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxel.bayes.posterior import Posterior
-from jaxel.models.model import Model, as_vector, check_is_model
+from jaxel.dual.basis import product
+from jaxel.models.estimate import inverse_root
+from jaxel.models.instruments import InstrumentMoments
+from jaxel.models.model import Model, _Joined, as_vector, check_is_model
+from jaxel.models.quantile_regression import QuantileMoments
+from jaxel.models.regression import ResidualMoments
 from jaxel.runtime import precision
 from jaxel.runtime.functions import Function
+from jaxel.runtime.precision import AnyArray
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,11 +29,38 @@ _SAME = 1e-8  # As a share of a moment's size.
 
 class _Slackened(eqx.Module):
     moments: Function
-    doubted: tuple[int, ...] = eqx.field(static=True)
+    directions: Float[AnyArray, "slacks q"]
 
     def __call__(self, theta: tuple[PyTree, Array], row: PyTree) -> Array:
         own, slack = theta
-        return as_vector(self.moments(own, row)).astype(slack.dtype).at[np.array(self.doubted)].add(-slack)
+        return as_vector(self.moments(own, row)).astype(slack.dtype) - product(
+            slack, self.directions.astype(slack.dtype)
+        )
+
+
+@jax.jit
+def _recombination(stated: Float[Array, "n k"], used: Float[Array, "n k"]) -> Float[Array, "k k"]:
+    """The matrix A for which `used = stated @ A`."""
+    root = inverse_root(stated)[0]
+    return product(root, product(product(stated, root).T, used))
+
+
+def _unit_shifts(moments: Any, data: PyTree, q: int) -> Float[AnyArray, "q q"]:
+    """Row k is how the model's moments move if the k-th moment, as the user stated it, moves by 1.
+
+    They differ if a regression has centred or recombined its instruments, to keep them well conditioned.
+    """
+    if isinstance(moments, _Slackened):
+        return _unit_shifts(moments.moments.rest, data, q)
+    if isinstance(moments, _Joined):
+        return _unit_shifts(moments.own.rest, data[0] if moments.paired else data, q)
+    if not (isinstance(moments, ResidualMoments | QuantileMoments) and "z" in data):
+        return np.eye(q)
+    stated = data.get("stated_z", data["z" if isinstance(moments, InstrumentMoments) else "x"])
+    block = precision.call(_recombination, stated, data["z"])
+    numpy, levels = precision.numpy_for(block), len(getattr(moments, "levels", [None]))
+    changes = numpy.kron(np.eye(levels), block - np.eye(len(block)))
+    return np.eye(q) + numpy.pad(changes, (0, q - len(changes)))
 
 
 def with_slack(model: Model, doubted: int | Sequence[int]) -> Model:
@@ -58,7 +91,8 @@ def with_slack(model: Model, doubted: int | Sequence[int]) -> Model:
         )
     chosen = tuple((places % q).tolist())
     init = model.init, precision.numpy_for(g).zeros(len(places))
-    return model.extended(_Slackened(model.moments, chosen), init, [f"slack[{k}]" for k in chosen])
+    directions = _unit_shifts(model.moments.rest, model.data, q)[np.array(chosen)]
+    return model.extended(_Slackened(model.moments, directions), init, [f"slack[{k}]" for k in chosen])
 
 
 @jax.jit

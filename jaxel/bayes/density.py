@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxel.bayes.box import Box
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.dual.methods import Method, as_method
 from jaxel.dual.newton import UNDECIDED
@@ -42,40 +43,6 @@ def log_posterior(
     return lambda theta: model.evaluate(_log_posterior, theta, method, parsed)
 
 
-class Box(eqx.Module):
-    """A smooth map from the real line onto each parameter's interval."""
-
-    lower: Float[Array, " p"]
-    upper: Float[Array, " p"]
-
-    def _ends(self) -> tuple[Array, Array, Array, Array]:
-        has_lower, has_upper = self.lower > -jnp.inf, self.upper < jnp.inf
-        return has_lower, has_upper, jnp.where(has_lower, self.lower, 0), jnp.where(has_upper, self.upper, 0)
-
-    def constrain(self, free: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
-        """θ, and the logarithm of each |dθ/dfree|."""
-        has_lower, has_upper, lower, upper = self._ends()
-        both, one = has_lower & has_upper, has_lower ^ has_upper
-        gap, width = jnp.exp(jnp.where(one, free, 0)), jnp.where(both, upper - lower, 1)
-        between = jnp.where(
-            free < 0, lower + width * jax.nn.sigmoid(free), upper - width * jax.nn.sigmoid(-free)
-        )
-        theta = jnp.where(
-            both, between, jnp.where(has_lower, lower + gap, jnp.where(has_upper, upper - gap, free))
-        )
-        log_slope = jnp.log(width) + jax.nn.log_sigmoid(free) + jax.nn.log_sigmoid(-free)
-        return theta, jnp.where(both, log_slope, jnp.where(one, free, 0))
-
-    def unconstrain(self, theta: Float[Array, " p"], margin: Float[Array, " p"]) -> Float[Array, " p"]:
-        """The inverse of `constrain`, after moving θ at least `margin` inside its interval."""
-        has_lower, has_upper, lower, upper = self._ends()
-        margin = jnp.minimum(margin, (self.upper - self.lower) / 4)
-        theta = jnp.clip(theta, self.lower + margin, self.upper - margin)
-        above = jnp.log(jnp.where(has_lower, theta - lower, 1))
-        below = jnp.log(jnp.where(has_upper, upper - theta, 1))
-        return jnp.where(has_lower, above - below, jnp.where(has_upper, below, theta))
-
-
 class Target(eqx.Module):
     """The posterior in coordinates z that are unbounded, and roughly standard normal.
 
@@ -100,8 +67,7 @@ class Target(eqx.Module):
     def standardise(self, theta: Float[Array, " p"]) -> Float[Array, " p"]:
         """The inverse of `constrain`, or NaN outside the box."""
         inside = ((theta > self.box.lower) & (theta < self.box.upper)).all()
-        free = self.box.unconstrain(theta, jnp.zeros_like(theta))
-        return jnp.where(inside, self.unscale @ (free - self.centre), jnp.nan)
+        return jnp.where(inside, self.unscale @ (self.box.unconstrain(theta) - self.centre), jnp.nan)
 
     def _log_volume(self, log_slopes: Float[Array, " p"]) -> Float[Array, ""]:
         return log_slopes.sum() + jnp.log(abs(self.scale.diagonal())).sum()

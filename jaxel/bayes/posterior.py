@@ -13,6 +13,7 @@ from jaxel.bayes import evidence
 from jaxel.bayes.density import Target
 from jaxel.bayes.importance import Weighted
 from jaxel.bayes.prior import Prior
+from jaxel.bayes.ties import cells_of
 from jaxel.models import views
 from jaxel.plots.tables import html_table
 from jaxel.runtime import precision
@@ -107,9 +108,11 @@ class Posterior:
         return numpy.moveaxis(values, 0, -1) if np.ndim(probability) else values
 
     def interval(self, level: float = 0.95) -> Float[AnyArray, "*batch p 2"]:
-        """Central credible intervals."""
+        """Central credible intervals. For a quantile of tied data, they hold each value that they near."""
         check_level(level)
-        return self.quantile([(1 - level) / 2, (1 + level) / 2])
+        ends = self.quantile([(1 - level) / 2, (1 + level) / 2])
+        cells = self._trace and cells_of(self._trace.target.model)
+        return cells.widened(ends) if cells else ends
 
     def evidence(self, method: str = "importance") -> evidence.Evidence:
         """The log marginal likelihood and its Monte Carlo error, by `"importance"` or `"chib_jeliazkov"`.

@@ -1,6 +1,7 @@
 """Quantiles: their exact posteriors and Bayes factors, and a prior for quantile regression.
 
-The likelihood of a quantile is constant between observations, so its integrals are finite sums.
+The likelihood of a quantile is constant between observations, or on the cells of tied data, so its integrals
+are finite sums.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from jaxtyping import Float, PRNGKeyArray
 from scipy import special
 
 from jaxel.bayes import supports
+from jaxel.bayes.ties import Cells, shares_below
 from jaxel.models.data import as_vector
 from jaxel.models.model import Model
 from jaxel.models.quantile_regression import QuantileMoments
@@ -84,6 +86,16 @@ class _Mass:
         )
 
 
+def _observed(x: Any, counts: Any, name: str) -> tuple[Float[np.ndarray, " n"], Float[np.ndarray, " n"]]:
+    """The observations that have a count, and their counts."""
+    x = np.asarray(as_vector(x, name), float)
+    counts = np.ones(len(x)) if counts is None else np.asarray(as_vector(counts, "counts"), float)
+    check_row_multipliers(counts, "counts", len(x))
+    if len(np.unique(x[counts > 0])) < 2:
+        raise ValueError(f"{name} needs at least two distinct values")
+    return x[counts > 0], counts[counts > 0]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Steps:
     """log R is `log_ratios[k]` on [edges[k], edges[k + 1]), and -inf beyond the edges."""
@@ -92,15 +104,10 @@ class _Steps:
     log_ratios: Float[np.ndarray, " k"]
 
     @classmethod
-    def of(cls, x: Any, level: float, counts: Any, name: str) -> "_Steps":
-        check_level(level)
-        x = np.asarray(as_vector(x, name), float)
-        counts = np.ones(len(x)) if counts is None else np.asarray(as_vector(counts, "counts"))
-        check_row_multipliers(counts, "counts", len(x))
-        edges, places = np.unique(x[counts > 0], return_inverse=True)
-        if len(edges) < 2:
-            raise ValueError(f"{name} needs at least two distinct values")
-        below, size = np.bincount(places, counts[counts > 0]).cumsum()[:-1], counts.sum()
+    def of(cls, cells: Cells, counts: Float[np.ndarray, " n"], level: float) -> "_Steps":
+        edges, places = np.unique(np.r_[cells.left, cells.right], return_inverse=True)
+        at_left, size = counts * shares_below(cells.x, counts, level), counts.sum()
+        below = np.bincount(places, np.r_[at_left, counts - at_left]).cumsum()[:-1]
         return cls(
             edges, -special.rel_entr(below, size * level) - special.rel_entr(size - below, size * (1 - level))
         )
@@ -118,7 +125,7 @@ class QuantilePosterior:
     """The exact posterior of a quantile, which is the same under EL and ETEL.
 
     Attributes:
-        edges: The distinct observations, in order.
+        edges: The distinct observations, in order. For tied data, the ends of their cells.
         masses: The posterior probability between each and the next.
     """
 
@@ -126,6 +133,7 @@ class QuantilePosterior:
     masses: Float[np.ndarray, " k"]
     _log_integral: float
     _size: float
+    _cells: Cells
     _steps: _Steps
     _mass: _Mass
 
@@ -170,9 +178,9 @@ class QuantilePosterior:
         return ((lower + upper) / 2)[()]
 
     def interval(self, level: float = 0.95) -> Float[np.ndarray, " 2"]:
-        """The central credible interval."""
+        """The central credible interval. For tied data, it holds the value of each cell that it enters."""
         check_level(level)
-        return self.quantile([(1 - level) / 2, (1 + level) / 2])
+        return np.ravel(self._cells.widened(self.quantile([(1 - level) / 2, (1 + level) / 2])))
 
     def sample(self, key: int | PRNGKeyArray = 0, n: int = 1) -> Float[np.ndarray, " n"]:
         """`n` independent draws."""
@@ -192,11 +200,22 @@ def quantile_posterior(
     x: Any, level: float = 0.5, prior: Any = None, counts: Any = None
 ) -> QuantilePosterior:
     """The exact posterior of the quantile at `level`. `prior` is a NumPyro distribution, or None for flat."""
-    steps, mass = _Steps.of(x, level, counts, "x"), _Mass(prior)
+    check_level(level)
+    x, counts = _observed(x, counts, "x")
+    cells = Cells.of(x, counts, level)
+    steps, mass = _Steps.of(cells, counts, level), _Mass(prior)
     total = _log_integral(logs := steps.log_masses(mass), "x")
-    return QuantilePosterior(
-        steps.edges, np.exp(logs - total), total, len(x) if counts is None else np.sum(counts), steps, mass
-    )
+    return QuantilePosterior(steps.edges, np.exp(logs - total), total, counts.sum(), cells, steps, mass)
+
+
+def _steps_of_each(level: float, **samples: Any) -> list[_Steps]:
+    """Samples that are compared share their cells."""
+    check_level(level)
+    values = [_observed(x, None, name)[0] for name, x in samples.items() if x is not None]
+    pooled = np.concatenate(values)
+    cells = np.array(Cells.of(pooled, np.ones(len(pooled)), level))
+    parts = np.split(cells, np.cumsum([len(x) for x in values[:-1]], dtype=int), axis=1)
+    return [_Steps.of(Cells(*part), np.ones(part.shape[1]), level) for part in parts]
 
 
 def quantile_bayes_factor(
@@ -212,6 +231,7 @@ def quantile_bayes_factor(
     """The Bayes factor against a value of a quantile, or against two samples having the same one.
 
     It is infinite if the null is impossible: outside the range of `x`, or if the ranges do not overlap.
+    On tied data, each observed value stands for its cell, which reaches halfway to its neighbours.
 
     Args:
         x: A sample.
@@ -229,9 +249,9 @@ def quantile_bayes_factor(
         raise ValueError(f"unknown alternative {alternative!r}: {suggestion(str(alternative), _SIDES)}")
     if (y is None) == (null is None) or (y is not None and alternative != "two-sided"):
         raise ValueError("give either null, with any alternative, or a second sample y")
-    steps, mass = _Steps.of(x, level, None, "x"), _Mass(prior)
+    (steps, *others), mass = _steps_of_each(level, x=x, y=y), _Mass(prior)
     if null is None:
-        other = _Steps.of(y, level, None, "y")
+        (other,) = others
         pooled = np.union1d(steps.edges, other.edges)
         common = _Steps(pooled, steps.at(pooled[:-1]) + other.at(pooled[:-1])).log_masses(mass)
         logs = (

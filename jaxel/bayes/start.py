@@ -9,8 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxel.bayes.density import NEEDS_CARE, Box, Target
+from jaxel.bayes.box import Box
+from jaxel.bayes.density import NEEDS_CARE, Target
 from jaxel.bayes.prior import Prior
+from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Method
 from jaxel.inference.estimate import is_smooth
 from jaxel.models.estimate import FirstEstimate, first_estimate, inverse_root
@@ -57,14 +59,15 @@ class _Search(NamedTuple):
 
 def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> Start:
     """Scales by the sandwich covariance and the prior's curvature, and says whether they pin θ down."""
-    box = Box(*(bounds := prior.narrowed(model.bounds)))
+    bounds = prior.narrowed(model.bounds)
     if model.traits.smooth:
         estimate = first_estimate(model)
     else:
         confined = model.within(bounds)
         estimate = smoothed_estimate(confined, confined.start, move=not model.traits.init_is_estimate)
     errors = jnp.linalg.norm(inverse_root(estimate.sensitivity)[0], axis=1)
-    centre = box.unconstrain(estimate.params, jnp.where(errors > 0, errors / 2, 1))
+    box = Box.around(bounds, estimate.params, jnp.where(errors > 0, errors / 2, 1))
+    centre = box.unconstrain(box.anchor)
 
     def log_prior(free: Array) -> Array:
         theta, log_slopes = box.constrain(free)
@@ -73,10 +76,7 @@ def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> S
     curvature = jnp.nan_to_num(jax.hessian(log_prior)(centre), posinf=0, neginf=0)
     units = jnp.sqrt(jnp.where(curvature.diagonal() == 0, 1, abs(curvature.diagonal())))
     bends, directions = jnp.linalg.eigh(curvature / jnp.outer(units, units))
-    slopes = jax.jvp(lambda free: box.constrain(free)[0], (centre,), (jnp.ones_like(centre),))[1]
-    precision_root = jnp.vstack(
-        [estimate.sensitivity * slopes, jnp.sqrt(abs(bends))[:, None] * directions.T * units]
-    )
+    precision_root = jnp.vstack([estimate.sensitivity, jnp.sqrt(abs(bends))[:, None] * directions.T * units])
     scale, exists = inverse_root(precision_root)
     unscale = (precision_root @ scale).T @ precision_root
     target = Target(model, prior, method, box, centre, scale, unscale, careful)
@@ -144,7 +144,7 @@ def _find_start(
 
 def prepared(model: Model, traced: bool) -> Model:
     """Padded unless it is traced, and known to be smooth or not. Under a trace, moments that may jump do."""
-    model = model if traced else model.padded()
+    model = with_cells(model) if traced else with_cells(model).padded()
     if model.traits.smooth is not None:
         return model
     return model.knowing(smooth=not may_jump(model) or (not traced and bool(is_smooth(model))))

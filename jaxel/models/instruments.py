@@ -12,6 +12,10 @@ from jaxel.models.regression import ResidualMoments
 _INSTRUMENTS = operator.itemgetter("z")
 
 
+class InstrumentMoments(ResidualMoments):
+    """Their `z` comes from the instruments, where a regression's comes from its regressors."""
+
+
 def _two_stage_least_squares(design: Design, basis: Basis, rows: np.ndarray) -> np.ndarray:
     x, names = design.regressors.at(rows), design.regressors.names
     triangle(design.regressors, rows, "regressor")
@@ -64,7 +68,8 @@ def iv(
         "x": x,
         "z": z if better is None else better,
         "offset": design.per_row["offset"],
+        "stated_z": None if better is None else z,  # Only for `with_slack`, to tell the moments apart.
     }
-    return design.model(ResidualMoments("gaussian"), columns, init, names, options).knowing(
+    return design.model(InstrumentMoments("gaussian"), columns, init, names, options).knowing(
         instruments=_INSTRUMENTS
     )
