@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxel.bayes.density import Target
 from jaxel.dual.newton import UNDECIDED
 from jaxel.inference.runner import Each, run_many
+from jaxel.runtime.batches import when
 from jaxel.runtime.cores import default_platform
 from jaxel.runtime.precision import is_traced
 from jaxel.runtime.status import Status
@@ -40,10 +42,16 @@ def _block(target: Target, z: Float[Array, "points p"], careful: bool) -> _Value
     return _Values(jnp.where(absent, -jnp.inf, values), jnp.where(absent, Status.INFEASIBLE, status))
 
 
-def log_densities(target: Target, z: Float[Any, "points p"]) -> Float[Any, " points"]:
-    """-inf outside the support or at a NaN point, and NaN where the solver failed."""
+def log_densities(
+    target: Target, z: Float[Any, "points p"], instead_of_care: Float[Any, " points"] | None = None
+) -> Float[Any, " points"]:
+    """-inf outside the support or at a NaN point, and NaN where the solver failed.
+
+    Values `instead_of_care` serve where the solver's fast path is undecided, so that no other is compiled.
+    """
     if is_traced(target, z):
-        return _block(target, z, careful=True).log_density
+        values, status = _block(target, z, careful=instead_of_care is None)
+        return values if instead_of_care is None else jnp.where(status == UNDECIDED, instead_of_care, values)
 
     def in_blocks(z: np.ndarray, size: int, careful: bool) -> _Values:
         blocks = np.resize(z, (-(-len(z) // size), size, z.shape[1]))
@@ -56,6 +64,8 @@ def log_densities(target: Target, z: Float[Any, "points p"]) -> Float[Any, " poi
 
     size = _fitting(target, 2**20, 256)  # One size for every call, so that it compiles once.
     values, status = in_blocks(z := np.asarray(z), size, careful=False)
+    if instead_of_care is not None:
+        return np.where(status == UNDECIDED, instead_of_care, values)
     if (undecided := status == UNDECIDED).any():
         values[undecided] = in_blocks(z[undecided], max(1, size // 8), careful=True).log_density
     return values
@@ -68,3 +78,15 @@ def repeat(step: Callable[[Any, State], State], state: State, times: int, traced
     for index in range(times):
         state = step(np.int64(index), state)
     return state
+
+
+def if_needed(condition: Any, work: Callable[[], State], otherwise: State) -> State:
+    """Untraced, work that is not needed is not even compiled."""
+    if is_traced(condition):
+        return when(condition, work, otherwise)
+    return work() if condition else otherwise
+
+
+def on_host(arrays: State) -> State:
+    """As NumPy unless they are traced, so that small steps with them compile nothing."""
+    return arrays if is_traced(arrays) else jax.device_get(arrays)

@@ -57,21 +57,26 @@ def _chib_offers(z: Float[Array, "draws p"], key: PRNGKeyArray) -> Array:
     return StudentT.of(*_moments(z)).draw(key, _STAGES * _STAGE_SIZE, _CHIB_DF)
 
 
-@jax.jit
-def _chib(target: Target, z: Array, values: Array, offers: Array, offered: Array, ess: Array) -> Evidence:
-    proposal = StudentT.of(*_moments(z))
-    ratios = values - proposal.log_density(z, _CHIB_DF)
-    at_mode = ratios[values.argmax()]
-    arriving = jnp.exp(jnp.minimum(at_mode - ratios, 0))
-    leaving = jnp.nan_to_num(
-        jnp.exp(jnp.minimum(offered - proposal.log_density(offers, _CHIB_DF) - at_mode, 0))
-    )
+def of_ratios(target: Target, ratios: Array, mode: Array, offered: Array, ess: Array) -> Evidence:
+    """Chib and Jeliazkov's, from log(posterior / proposal) at the draws and at points `offered` by that."""
+    arriving = jnp.exp(jnp.minimum(ratios[mode] - ratios, 0))
+    leaving = jnp.nan_to_num(jnp.exp(jnp.minimum(offered - ratios[mode], 0)))
     variance = arriving.var() / arriving.mean() ** 2 / ess + leaving.var() / leaving.mean() ** 2 / len(
         leaving
     )
     return Evidence(
-        at_mode - jnp.log(arriving.mean() / leaving.mean()) + log_uniform(target), jnp.sqrt(variance)
+        ratios[mode] - jnp.log(arriving.mean() / leaving.mean()) + log_uniform(target), jnp.sqrt(variance)
     )
+
+
+@jax.jit
+def _chib(target: Target, z: Array, values: Array, offers: Array, offered: Array, ess: Array) -> Evidence:
+    proposal = StudentT.of(*_moments(z))
+    ratios, offered = (
+        values - proposal.log_density(z, _CHIB_DF),
+        offered - proposal.log_density(offers, _CHIB_DF),
+    )
+    return of_ratios(target, ratios, values.argmax(), offered, ess)
 
 
 def by_chib_jeliazkov(

@@ -1,20 +1,22 @@
 """The posterior of one parameter, by quadrature."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxel.bayes.batch import log_densities, repeat
+from jaxel.bayes.batch import if_needed, log_densities, repeat
 from jaxel.bayes.checks import check_feasible, check_start
 from jaxel.bayes.density import Target
 from jaxel.bayes.evidence import log_uniform
 from jaxel.bayes.prior import Prior, as_prior
-from jaxel.bayes.start import find_start, prepared
+from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct, send_scouts
+from jaxel.bayes.start import Start, find_start, prepared
 from jaxel.dual.methods import Method, as_method
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model, check_is_model
@@ -26,6 +28,12 @@ from jaxel.runtime.status import Status
 _DEPTH = 36  # The nodes cover where the log density is within this of its peak.
 _ROUNDS = 12
 _PANELS = 128
+_MODES_A_SET = 4  # Untraced, there are `_PANELS` for every so many modes.
+_MOST_MODES = 64
+_MODE_WIDTH = 4  # In standard deviations. Half of a mode's own panels lie within this.
+_STARTS, _STARTS_WITH_ONE_ROOT = 100, 8
+_FIRST_REACH = 10
+_LINEAR_WITHIN = 8  # Panels are equal in arcsinh(z / this), so most stay near z = 0 if the tails are long.
 _NODES, _SHARES = np.polynomial.legendre.leggauss(4)
 # The search's points crowd towards the ends, so that it soon finds an edge of the hull closely.
 _PROBES = np.tanh(np.linspace(-6, 6, 64)) / np.tanh(6)
@@ -81,27 +89,85 @@ class Quadrature:
         return f"Quadrature(mean {self.mean:.6g}, sd {self.sd:.3g})"
 
 
-def _spread(ends: Float[Array, " 2"], positions: np.ndarray) -> Float[Array, "points 1"]:
-    """From -1 to 1 onto the range. The sinh keeps most points near z = 0 if the tails are long."""
-    lower, upper = jnp.arcsinh(ends / 8)
-    return 8 * jnp.sinh((lower + upper + (upper - lower) * positions.ravel().astype(ends.dtype)) / 2)[:, None]
+def _compressed(z: Any) -> Any:
+    return jnp.arcsinh(z / _LINEAR_WITHIN)
+
+
+def _between(edges: Float[Array, " panels+1"], positions: np.ndarray) -> Float[Array, "points 1"]:
+    """The z at these positions, from -1 to 1, in each panel. The edges are compressed."""
+    lower, upper = edges[:-1, None], edges[1:, None]
+    places = (lower + upper + (upper - lower) * positions.astype(edges.dtype)) / 2
+    return _LINEAR_WITHIN * jnp.sinh(places).reshape(-1, 1)
 
 
 @jax.jit
-def _probes(ends: Float[Array, " 2"]) -> Float[Array, "points 1"]:
-    return _spread(ends, _PROBES)
+def _probes(ends: Float[Array, " 2"], landmarks: Float[Array, " 3"]) -> Float[Array, "points 1"]:
+    return jnp.sort(jnp.append(_between(_compressed(ends), _PROBES), landmarks))[:, None]
 
 
 @jax.jit
 def _adjusted(z: Float[Array, "points 1"], values: Float[Array, " points"]) -> Float[Array, " 2"]:
     """The range, cut back to the last point that matters on each side, or widened if that is its end."""
-    z, values = z[:, 0], jnp.where(jnp.isnan(values), -jnp.inf, values)
+    z = z[:, 0]
+    values = jnp.where(jnp.isnan(values), -jnp.inf, values) + jnp.log(jnp.hypot(_LINEAR_WITHIN, z))
     matters, width = values >= values.max() - _DEPTH, z[-1] - z[0]
     wider = jnp.concatenate([z[:1] - 3 * width, z, z[-1:] + 3 * width])
     return wider[jnp.array([matters.argmax(), len(z) + 1 - matters[::-1].argmax()])]
 
 
-_POSITIONS = (np.arange(_PANELS)[:, None] * 2 + 1 + _NODES) / _PANELS - 1
+@jax.jit
+def _equal_edges(ends: Float[Array, " 2"]) -> Float[Array, " panels+1"]:
+    return jnp.linspace(*_compressed(ends), _PANELS + 1)
+
+
+@jax.jit
+def _modes(scouts: Scouts, wanted: Bool[Array, " points"]) -> Scouts:
+    return distinct(scouts, jnp.where(wanted, scouts.log_mass, -jnp.inf), _MOST_MODES)
+
+
+@functools.partial(jax.jit, static_argnames="panels")
+def _edges_around(modes: Scouts, ends: Float[Array, " 2"], panels: int) -> Float[Array, " panels+1"]:
+    """Each mode draws an equal share of the panels towards it, and one more share spans the range."""
+    first, last = _compressed(ends)
+
+    def shares_below(edges: Array) -> Array:
+        offsets = (_LINEAR_WITHIN * jnp.sinh(edges)[:, None] - modes.z[:, 0]) * modes.root[:, 0, 0]
+        own = jnp.arctan(offsets / _MODE_WIDTH).sum(1, where=modes.log_density > -jnp.inf) / jnp.pi
+        return own + edges / (last - first)
+
+    def halve(_: int, brackets: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (brackets[0] + brackets[1]) / 2
+        short = shares_below(middle) < wanted
+        return jnp.where(short, middle, brackets[0]), jnp.where(short, brackets[1], middle)
+
+    wanted = jnp.linspace(*shares_below(jnp.stack([first, last])), panels + 1)
+    brackets = jnp.full_like(wanted, first), jnp.full_like(wanted, last)
+    return jax.lax.fori_loop(0, jnp.finfo(ends.dtype).nmant, halve, brackets)[1]
+
+
+def _edges(start: Start, traced: bool) -> Float[Array, " panels+1"]:
+    """Panels that cover all the mass that scouts find, and resolve each mode."""
+    target, dtype = start.target, start.target.centre.dtype
+    count = _STARTS_WITH_ONE_ROOT if target.model.traits.unique_root else _STARTS
+    scouts = send_scouts(start, np.zeros((1, 1), dtype), count).solved(target)
+    numpy, z, best = numpy_for(scouts), scouts.z[:, 0], scouts.log_mass.argmax()
+    matters = scouts.log_mass > scouts.log_mass[best] - NEGLIGIBLE
+    found = numpy.where(matters, z, z[best])
+    landmarks = numpy.stack([found.min(), z[best], found.max()])
+
+    def adjust(_: Any, ends: Array) -> Array:
+        return _adjusted(z := _probes(ends, landmarks), log_densities(target, z))
+
+    def around_modes() -> Array:
+        modes = _modes(scouts, matters & scouts.at_mode)
+        sets = 1 if traced else -(-int(np.isfinite(modes.log_density).sum()) // _MODES_A_SET)
+        return _edges_around(modes, ends, _PANELS * sets)
+
+    ends = repeat(adjust, landmarks[::2] + np.array([-_FIRST_REACH, _FIRST_REACH], dtype), _ROUNDS, traced)
+    elsewhere = matters & scouts.at_mode & (scouts.distances(best, scouts.z) > 1)
+    return if_needed(elsewhere.any(), around_modes, _equal_edges(ends))
+
+
 _FINE = np.linspace(-1, 1, 97)[1:]
 # The integral, from a panel's start to each of its fine points, of the cubic through its nodes.
 _PARTIAL = np.polynomial.polynomial.polyval(
@@ -110,25 +176,26 @@ _PARTIAL = np.polynomial.polynomial.polyval(
 
 
 @jax.jit
-def _nodes(ends: Float[Array, " 2"]) -> Float[Array, "nodes 1"]:
-    return _spread(ends, _POSITIONS)
+def _nodes(edges: Float[Array, " panels+1"]) -> Float[Array, "nodes 1"]:
+    return _between(edges, _NODES)
 
 
 @jax.jit
 def _integrated(
-    target: Target, ends: Float[Array, " 2"], values: Float[Array, " nodes"], status: Any
+    target: Target, edges: Float[Array, " panels+1"], values: Float[Array, " nodes"], status: Any
 ) -> Quadrature:
     def thetas(z: Array) -> Array:
         return jax.vmap(target.constrain)(z)[0][:, 0] + jnp.where(status == Status.CONVERGED, 0, jnp.nan)
 
-    z = _nodes(ends)
-    slopes = jnp.hypot(8, z[:, 0]) * jnp.diff(jnp.arcsinh(ends / 8))[0] / (2 * _PANELS)
-    heights = (jnp.where(jnp.isnan(values), -jnp.inf, values) + jnp.log(slopes)).reshape(_PANELS, -1)
+    z = _nodes(edges)
+    slopes = jnp.hypot(_LINEAR_WITHIN, z).reshape(-1, len(_NODES)) * jnp.diff(edges)[:, None] / 2
+    heights = jnp.where(jnp.isnan(values), -jnp.inf, values).reshape(slopes.shape) + jnp.log(slopes)
     log_integral = logsumexp(heights, b=_SHARES.astype(z.dtype))
     heights = jnp.exp(heights - log_integral)
     within = heights @ _PARTIAL.astype(z.dtype)
     cdf = jnp.append(0, within + (within[:, -1].cumsum() - within[:, -1])[:, None])
-    fine = thetas(_spread(ends, np.linspace(-1, 1, len(cdf)))), jnp.clip(jax.lax.cummax(cdf), 0, 1)
+    points = jnp.vstack([_between(edges[:2], np.array([-1.0])), _between(edges, _FINE)])
+    fine = thetas(points), jnp.clip(jax.lax.cummax(cdf), 0, 1)
     weights = (heights * _SHARES.astype(z.dtype)).ravel()
     return Quadrature(thetas(z), weights, status, log_integral + log_uniform(target), fine, target.prior)
 
@@ -150,12 +217,7 @@ def quadrature(model: Model, prior: Any = None, method: str | Method = "el") -> 
             raise ValueError("quadrature needs continuous moments; use quantile_posterior or jaxel.sample")
         start = find_start(model, prior, method, jax.random.key(0), 1, climbs=False)
         status, target = check_start(start), start.target
-
-        def adjust(_: Any, ends: Array) -> Array:
-            return _adjusted(z := _probes(ends), log_densities(target, z))
-
-        ends = repeat(adjust, jnp.array([-10, 10], target.centre.dtype), _ROUNDS, traced)
-        values = log_densities(target, _nodes(ends))
-        return _integrated(target, ends, values, jnp.int32(check_feasible(start, values, status)))
+        values = log_densities(target, _nodes(edges := _edges(start, traced)))
+        return _integrated(target, edges, values, jnp.int32(check_feasible(start, values, status)))
 
     return precision.call(run, model, parsed)

@@ -19,8 +19,7 @@ from jaxel.runtime.batches import choose
 from jaxel.runtime.precision import is_traced
 
 _AMIS_DF = 3
-_CHAIN_DF = 6
-_LEAST_ESS = 20  # And 4 more for each parameter.
+CHAIN_DF = 6
 
 
 class StudentT(NamedTuple):
@@ -51,6 +50,20 @@ def effective_size(log_weights: Float[Array, " points"]) -> Float[Array, ""]:
     return jnp.nan_to_num(jnp.exp(2 * logsumexp(log_weights) - logsumexp(2 * log_weights)))
 
 
+def least_ess(p: int) -> int:
+    """The fewest effective points to which a proposal is fitted."""
+    return 20 + 4 * p
+
+
+@jax.jit
+def weight_diagnostics(log_weights: Float[Array, " points"]) -> tuple[Array, Array]:
+    """The ESS and Pareto k."""
+    from blackjax import diagnostics
+
+    # With few distinct weights, as for a step function under its prior, the tail has no shape and k is NaN.
+    return effective_size(log_weights), diagnostics.psis_weights(log_weights)[1]
+
+
 class Weighted(NamedTuple):
     """The mean of the weights estimates the integral of the target's density."""
 
@@ -68,7 +81,7 @@ class Weighted(NamedTuple):
 
     def spread(self) -> tuple[Float[Array, " p"], Float[Array, "p p"], Float[Array, ""]]:
         """The mean, the covariance and their ESS. If few points carry the weight, it is first tempered."""
-        wanted = jnp.minimum(_LEAST_ESS + 4 * self.z.shape[1], jnp.isfinite(self.log_weights).sum() / 2)
+        wanted = jnp.minimum(least_ess(self.z.shape[1]), jnp.isfinite(self.log_weights).sum() / 2)
 
         def halve(_: int, log_powers: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (log_powers[0] + log_powers[1]) / 2
@@ -198,23 +211,24 @@ class IndependenceRun(NamedTuple):
 def _tailored(pilot: Weighted, key: PRNGKeyArray, count: int) -> tuple[StudentT, Array]:
     mean, covariance, _ = pilot.spread()
     proposal = StudentT.of(mean, 0.9 * covariance)
-    return proposal, proposal.draw(key, count, _CHAIN_DF)
+    return proposal, proposal.draw(key, count, CHAIN_DF)
 
 
 @functools.partial(jax.jit, static_argnames=["chains", "thinning"])
-def _accepted(
+def accepted(
     pilot: Weighted,
-    proposal: StudentT,
+    proposal: Any,
     z: Array,
     values: Array,
     key: PRNGKeyArray,
     chains: int,
     thinning: int,
 ) -> IndependenceRun:
+    """Independence chains through the points z, from a proposal with a `log_density` like `StudentT`'s."""
     start_key, accept_key = jax.random.split(key)
     first_z, first_values = resampled(pilot, start_key, chains, 0.5)
     z, values = jnp.vstack([first_z, z]), jnp.append(first_values, values)
-    ratios = (values - proposal.log_density(z, _CHAIN_DF)).reshape(-1, chains)
+    ratios = (values - proposal.log_density(z, CHAIN_DF)).reshape(-1, chains)
     slack = jax.random.exponential(accept_key, ratios.shape, ratios.dtype)
 
     def move(
@@ -225,9 +239,9 @@ def _accepted(
         return state, (state[0], accept)
 
     places = jnp.arange(len(z)).reshape(ratios.shape)
-    held, accepted = lax.scan(move, (places[0], ratios[0]), (places[1:], ratios[1:], slack[1:]))[1]
+    held, moved = lax.scan(move, (places[0], ratios[0]), (places[1:], ratios[1:], slack[1:]))[1]
     kept = held[thinning - 1 :: thinning].T
-    return IndependenceRun(z[kept], values[kept], accepted.mean(), jnp.isnan(values).sum())
+    return IndependenceRun(z[kept], values[kept], moved.mean(), jnp.isnan(values).sum())
 
 
 def independence(
@@ -236,7 +250,7 @@ def independence(
     """Metropolis-Hastings with one Student-t proposal, tailored to the pilot's weights."""
     proposal_key, chain_key = jax.random.split(key)
     proposal, z = _tailored(pilot, proposal_key, chains * draws * thinning)
-    return _accepted(
+    return accepted(
         pilot,
         proposal,
         z,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxel.bayes import evidence
+from jaxel.bayes.batch import if_needed
 from jaxel.bayes.density import Target
 from jaxel.bayes.importance import Weighted
 from jaxel.bayes.prior import Prior
@@ -23,6 +24,8 @@ from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 if TYPE_CHECKING:
     import pandas as pd
     import xarray
+
+    from jaxel.bayes.recovery import Redrawn
 
 _ESTIMATORS = ("importance", "chib_jeliazkov")
 
@@ -39,6 +42,7 @@ class Trace(NamedTuple):
     log_density: Float[Array, " draws"]
     weighted: Weighted | None
     key_data: Int[Array, " 2"]
+    redrawn: "Redrawn | None"
 
 
 @jax.jit
@@ -69,6 +73,8 @@ class Posterior:
         acceptance_rate: The mean acceptance probability.
         step_size: Each chain's, in units of the posterior's spread.
         inlier_probabilities: From `sample_robust`, each row's.
+        redrawn: Whether the sampler missed mass or mixed badly, so that the draws come from independence
+            chains that propose from a mixture. `divergences` and `step_size` still describe the sampler.
         status: A `jaxel.Status`. Only a traced call can have failed, and then the draws are NaN.
     """
 
@@ -86,6 +92,7 @@ class Posterior:
     status: Any = 0
     rows_dropped: Any = 0
     notes: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
+    redrawn: Any = False
     _trace: Trace | None = None
 
     @property
@@ -127,13 +134,19 @@ class Posterior:
             )
         self._trace.target.prior.require_proper(self.names, "the marginal likelihood")
 
-        def estimate(trace: Trace, ess: Array) -> evidence.Evidence:
+        def afresh(trace: Trace, ess: Array) -> evidence.Evidence:
             key = precision.as_key(trace.key_data)
             if method == "chib_jeliazkov":
                 return evidence.by_chib_jeliazkov(trace.target, trace.z, trace.log_density, ess.min(), key)
             if trace.weighted is not None:
                 return evidence.of_weights(trace.target, trace.weighted)
             return evidence.by_importance(trace.target, trace.z, key)
+
+        def estimate(trace: Trace, ess: Array) -> evidence.Evidence:
+            if trace.redrawn is None:
+                return afresh(trace, ess)
+            happened, *known = trace.redrawn
+            return if_needed(~happened, lambda: afresh(trace, ess), known[_ESTIMATORS.index(method)])
 
         return precision.call(estimate, self._trace, self.ess)
 
@@ -222,7 +235,10 @@ class Posterior:
             if self.pareto_k is None
             else f"{chains * draws} resampled draws"
         ]
-        facts += [f"{self.divergences} divergences"] * (self.sampler in ("hmc", "nuts"))
+        if self.redrawn:
+            facts += ["redrawn from a mixture after a search for missed mass"]
+        elif self.sampler in ("hmc", "nuts"):
+            facts += [f"{self.divergences} divergences"]
         facts += [f"{self.solver_failures} solver failures"] * bool(self.solver_failures)
         facts += [f"{self.rows_dropped} rows dropped as missing"] * bool(self.rows_dropped)
         return summary.apply(as_text, axis=1), f"{self.sampler}: {', '.join(facts)}"

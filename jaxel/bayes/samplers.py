@@ -6,23 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from blackjax import diagnostics
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxel.bayes import importance
 from jaxel.bayes.chains import run_chains
 from jaxel.bayes.checks import check_feasible, check_start
-from jaxel.bayes.density import Target
+from jaxel.bayes.draws import Draws, described
 from jaxel.bayes.inliers import first_flags
 from jaxel.bayes.posterior import Posterior, Trace
 from jaxel.bayes.progress import Meter
+from jaxel.bayes.recovery import recovered
 from jaxel.bayes.start import Points, Start
 from jaxel.runtime.precision import is_traced
-from jaxel.runtime.status import Status
 
 _STAGES = 10
 _PRIOR_POINTS_A_DRAW = 25
 _MOST_THINNING = 20
+# Points from the prior already come from everywhere, and a robust posterior is one of flags as well as θ.
+_UNCHECKED = ("prior", "robust")
 _START_WITHIN = 10  # Of the best start's log density.
 
 
@@ -39,18 +40,6 @@ class Plan:
         return self.chains * self.draws * (_PRIOR_POINTS_A_DRAW if self.sampler == "prior" else 1)
 
 
-@jax.jit
-def _described(target: Target, z: Float[Array, "chains draws p"], status: Any) -> tuple[Array, Array, Array]:
-    draws = jax.vmap(jax.vmap(target.constrain))(z)[0] + jnp.where(status == Status.CONVERGED, 0, jnp.nan)
-    return draws, diagnostics.ess_bulk(draws).ravel(), diagnostics.rhat(draws).ravel()
-
-
-@jax.jit
-def _weight_diagnostics(log_weights: Float[Array, " points"]) -> tuple[Array, Array]:
-    # With few distinct weights, as for a step function under its prior, the tail has no shape and k is NaN.
-    return importance.effective_size(log_weights), diagnostics.psis_weights(log_weights)[1]
-
-
 def _posterior(
     start: Start,
     plan: Plan,
@@ -59,21 +48,36 @@ def _posterior(
     z: Any,
     values: Any,
     weighted: Any = None,
+    acceptance_rate: Any = None,
     **facts: Any,
 ) -> Posterior:
-    draws, ess, rhat = _described(start.target, z, jnp.int32(status))
+    draws = Draws(
+        z, values.reshape(z.shape[:2]), *described(start.target, z, jnp.int32(status)), acceptance_rate
+    )
     if weighted is not None:
-        size, facts["pareto_k"] = _weight_diagnostics(weighted.log_weights)
-        ess, rhat = jnp.full_like(ess, jnp.minimum(size, values.size)), jnp.full_like(rhat, jnp.nan)
+        size, pareto_k = importance.weight_diagnostics(weighted.log_weights)
+        ess, rhat = (jnp.full_like(draws.ess, value) for value in (jnp.minimum(size, values.size), jnp.nan))
+        draws = draws._replace(ess=ess, rhat=rhat, pareto_k=pareto_k)
+    redrawn = None
+    if plan.sampler not in _UNCHECKED:
+        draws, redrawn = recovered(start, draws, status, key)
     trace = Trace(
-        start.target, z.reshape(-1, z.shape[-1]), values.ravel(), weighted, jax.random.key_data(key)
+        start.target,
+        draws.z.reshape(-1, z.shape[-1]),
+        draws.log_density.ravel(),
+        weighted,
+        jax.random.key_data(key),
+        redrawn,
     )
     return Posterior(
         start.target.model.names,
         plan.sampler,
-        draws,
-        ess,
-        rhat,
+        draws.theta,
+        draws.ess,
+        draws.rhat,
+        pareto_k=draws.pareto_k,
+        acceptance_rate=draws.acceptance,
+        redrawn=redrawn is not None and redrawn.happened,
         status=status,
         _trace=None if start.flags is not None else trace,
         **facts,

@@ -41,6 +41,8 @@ class Start(NamedTuple):
     centre: Float[Array, " p"]
     covariance: Float[Array, "p p"]
     """With `centre`, a guess at the posterior of z."""
+    prior_precision: Float[Array, "p p"]
+    """Of z, at the first estimate."""
     estimate: FirstEstimate
     identified: Bool[Array, ""]
     chains: Points
@@ -76,12 +78,14 @@ def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> S
     curvature = jnp.nan_to_num(jax.hessian(log_prior)(centre), posinf=0, neginf=0)
     units = jnp.sqrt(jnp.where(curvature.diagonal() == 0, 1, abs(curvature.diagonal())))
     bends, directions = jnp.linalg.eigh(curvature / jnp.outer(units, units))
-    precision_root = jnp.vstack([estimate.sensitivity, jnp.sqrt(abs(bends))[:, None] * directions.T * units])
+    prior_root = jnp.sqrt(abs(bends))[:, None] * directions.T * units
+    precision_root = jnp.vstack([estimate.sensitivity, prior_root])
     scale, exists = inverse_root(precision_root)
     unscale = (precision_root @ scale).T @ precision_root
     target = Target(model, prior, method, box, centre, scale, unscale, careful)
     pull = jnp.nan_to_num(jax.grad(log_prior)(centre) @ scale, posinf=0, neginf=0)  # One Newton step.
-    return Start(target, pull, jnp.eye(len(centre), dtype=centre.dtype), estimate, exists.all(), None)  # type: ignore[arg-type]
+    identity, prior_root = jnp.eye(len(centre), dtype=centre.dtype), prior_root @ scale
+    return Start(target, pull, identity, prior_root.T @ prior_root, estimate, exists.all(), None)  # type: ignore[arg-type]
 
 
 def _bfgs_update(covariance: Array, move: Array, gradient_fall: Array) -> Array:

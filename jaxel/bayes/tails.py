@@ -14,14 +14,21 @@ _LEAST_POWER = 1.05  # A density that falls no faster than 1 / distance has no i
 _SPAN = 100
 
 
+def profile_directions(
+    target: Target, z: Float[Array, " p"], moving: Bool[np.ndarray, " p"]
+) -> Float[Array, "p p"]:
+    """Row j moves parameter j by a standard error, with the other `moving` ones following it."""
+    spread = (moving * jnp.exp(target.constrain(z)[1]))[:, None] * target.scale
+    covariance = product(spread, spread.T)
+    return covariance / jnp.sqrt(covariance.diagonal())[:, None]
+
+
 @jax.jit
 def _probes(target: Target) -> tuple[Float[Array, "4p p"], Float[Array, " 4p"]]:
     """Two distances each way for each parameter, with the others that lack a prior following it."""
-    loose = ~target.prior.covered(len(target.centre))
-    centre, log_slopes = target.constrain(jnp.zeros_like(target.centre))
-    spread = (loose * jnp.exp(log_slopes))[:, None] * target.scale
-    covariance = product(spread, spread.T)
-    profiles = covariance / jnp.sqrt(covariance.diagonal())[:, None]
+    origin = jnp.zeros_like(target.centre)
+    centre = target.constrain(origin)[0]
+    profiles = profile_directions(target, origin, ~target.prior.covered(len(origin)))
     near = float(jnp.finfo(centre.dtype).eps) ** -0.25
     distances = near * np.array([1, _SPAN, -1, -_SPAN], centre.dtype)
     z = jax.vmap(target.standardise)((centre + distances[:, None, None] * profiles).reshape(-1, len(centre)))

@@ -1,0 +1,141 @@
+"""A mixture of Student-t proposals, fitted by population Monte Carlo (Cappé and others 2008)."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import logsumexp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxel.bayes.batch import log_densities, repeat
+from jaxel.bayes.density import Target
+from jaxel.bayes.importance import CHAIN_DF, StudentT, Weighted, least_ess
+from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct
+from jaxel.runtime.batches import choose
+from jaxel.runtime.precision import is_traced
+
+_COMPONENTS = 64
+_EQUAL_SHARE = 0.2  # Of the points. A component that has yet to find its mass still gets some.
+_STAGE_SIZE = 4096
+_ADAPTING_STAGES = 12
+_POWERS = 0.5 ** np.arange(10)
+
+
+class Mixture(NamedTuple):
+    components: StudentT
+    masses: Float[Array, " components"]
+    """The share of the posterior that each is responsible for."""
+    used: Bool[Array, " components"]
+
+    @property
+    def shares(self) -> Float[Array, " components"]:
+        return (1 - _EQUAL_SHARE) * self.masses + _EQUAL_SHARE * self.used.astype(
+            self.masses.dtype
+        ) / self.used.sum()
+
+    def draw(self, key: PRNGKeyArray, count: int, df: int) -> tuple[Array, Int[Array, " count"]]:
+        """Points, and the component that each came from."""
+        choice_key, noise_key = jax.random.split(key)
+        centres, roots = self.components
+        chosen = jax.random.choice(choice_key, len(centres), (count,), p=self.shares)
+        noise = StudentT(0 * centres[0], jnp.eye(centres.shape[1], dtype=roots.dtype)).draw(
+            noise_key, count, df
+        )
+        return centres[chosen] + (roots[chosen] * noise[:, None]).sum(-1), chosen
+
+    def log_density(self, z: Float[Array, "points p"], df: int) -> Float[Array, " points"]:
+        def add(component: Array, total: Array) -> Array:
+            one = jax.tree.map(lambda field: field[component], self.components)
+            return jnp.logaddexp(total, jnp.log(shares[component]) + one.log_density(z, df)).astype(z.dtype)
+
+        shares = self.shares  # Those in use come first.
+        return lax.fori_loop(0, self.used.sum(), add, jnp.full(len(z), -jnp.inf, z.dtype))
+
+
+@jax.jit
+def mixture_of(scouts: Scouts) -> Mixture:
+    """A component at each mode, and then at the other scouts that have most mass."""
+    log_mass = scouts.log_mass - scouts.log_mass.max()
+    priority = jnp.where(log_mass > -NEGLIGIBLE, log_mass + NEGLIGIBLE * scouts.at_mode, -jnp.inf)
+    chosen = distinct(scouts, priority, _COMPONENTS)
+    inverse = lax.map(jnp.linalg.inv, chosen.root)
+    components = lax.map(
+        lambda each: StudentT.of(*each), (chosen.z, (inverse[..., None] * inverse[:, :, None]).sum(1))
+    )
+    return Mixture(components, jax.nn.softmax(chosen.log_mass), chosen.log_density > -jnp.inf)
+
+
+def _refitted(mixture: Mixture, points: Weighted, chosen: Int[Array, " points"]) -> Mixture:
+    """Each component moves towards its own weighted points. If few carry the weight, it is first tempered."""
+    (centres, roots), p, dtype = mixture.components, points.z.shape[1], points.z.dtype
+    total = functools.partial(jax.ops.segment_sum, segment_ids=chosen, num_segments=len(centres))
+    feasible = points.log_weights > -jnp.inf
+    largest = jax.ops.segment_max(points.log_weights, chosen, len(centres))[chosen]
+    relative = jnp.where(feasible, points.log_weights - largest, -jnp.inf)
+    tempered = jnp.exp(relative[:, None] * _POWERS.astype(dtype))
+    sizes = jnp.nan_to_num(total(tempered) ** 2 / total(tempered**2))
+    enough = sizes >= jnp.minimum(least_ess(p), total(feasible.astype(dtype)) / 2)[:, None]
+    power = enough.at[:, -1].set(True).argmax(1)
+    weights, ess = tempered[np.arange(len(chosen)), power[chosen]], sizes[np.arange(len(centres)), power]
+
+    # The old component counts as some points of its own, which keeps the new one of full rank.
+    trust = ess / (ess + p * (p + 3) / 2)
+    weights = jnp.where(feasible, weights * (trust / total(weights))[chosen], 0)
+    offsets = points.z - centres[chosen]
+    move = total(weights[:, None] * offsets)
+    scale = (
+        total(weights[:, None, None] * offsets[:, None] * offsets[..., None])
+        + (1 - trust)[:, None, None] * (roots[:, None] * roots[:, :, None]).sum(-1)
+        - move[:, None] * move[..., None]
+    )
+    fitted = lax.map(lambda each: StudentT.of(*each), (centres + move, scale))
+    components = jax.vmap(choose)(jnp.isfinite(fitted.root).all((1, 2)), fitted, mixture.components)
+    masses = jnp.where(
+        feasible.any(), total(jnp.exp(points.log_weights - logsumexp(points.log_weights))), mixture.masses
+    )
+    return Mixture(components, masses, mixture.used)
+
+
+@jax.jit
+def _proposed(mixture: Mixture, key: PRNGKeyArray, stage: Int[Array, ""]) -> tuple[Array, Array]:
+    return mixture.draw(jax.random.fold_in(key, stage), _STAGE_SIZE, CHAIN_DF)
+
+
+@jax.jit
+def _learnt(
+    mixture: Mixture, z: Array, chosen: Array, values: Array, stage: Array
+) -> tuple[Mixture, Weighted]:
+    points = Weighted.of(z, values, mixture.log_density(z, CHAIN_DF))
+    return choose(stage < _ADAPTING_STAGES, _refitted(mixture, points, chosen), mixture), points
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _stored(kept: Weighted, points: Weighted, stage: Array) -> Weighted:
+    place = jnp.maximum(stage - _ADAPTING_STAGES, 0)
+    return jax.tree.map(lambda fields, field: fields.at[place].set(field), kept, points)
+
+
+def adapt_and_draw(
+    target: Target, mixture: Mixture, key: PRNGKeyArray, count: int
+) -> tuple[Mixture, Weighted]:
+    """The mixture after it has adapted, and `count` fresh points from it.
+
+    One loop does both, so that a trace holds the solver once.
+    """
+
+    def one_stage(stage: Any, state: tuple[Mixture, Weighted]) -> tuple[Mixture, Weighted]:
+        z, chosen = _proposed(state[0], key, stage)
+        mixture, points = _learnt(state[0], z, chosen, log_densities(target, z), stage)
+        return mixture, _stored(state[1], points, stage)
+
+    stages, dtype = -(-count // _STAGE_SIZE), target.centre.dtype
+    empty = Weighted(
+        *(np.zeros((stages, _STAGE_SIZE, *shape), dtype) for shape in (target.centre.shape, (), ()))
+    )
+    mixture, kept = repeat(
+        one_stage, (mixture, empty), _ADAPTING_STAGES + stages, is_traced(target, mixture, key)
+    )
+    return mixture, jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:])[:count], kept)

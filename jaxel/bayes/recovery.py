@@ -1,0 +1,117 @@
+"""Checking a sampler's draws for mass that they missed, and drawing again with it.
+
+Scouts look far from the draws. If they find mass, or if the draws mixed badly, a mixture is fitted to all the
+mass that is known, and independence chains that propose from it give the new draws.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxel.bayes import evidence, importance
+from jaxel.bayes.batch import if_needed, on_host
+from jaxel.bayes.draws import Draws, described
+from jaxel.bayes.mixture import Mixture, adapt_and_draw, mixture_of
+from jaxel.bayes.scouts import Scouts, send_scouts
+from jaxel.bayes.start import Start
+from jaxel.dual.methods import Augmentation
+from jaxel.runtime.batches import choose
+from jaxel.runtime.precision import is_traced, numpy_for
+from jaxel.runtime.status import Status
+
+_FIRST_STARTS, _THOROUGH_STARTS = 32, 400
+_KNOWN_DRAWS = 8
+_FAR = 6  # In standard deviations, for one parameter.
+_BEYOND_THE_DRAWS = 1.25  # Times the distance of the farthest.
+# As shares of the mass near the best draw. A far region that the chains did enter may have the wrong share.
+_UNVISITED_MASS, _VISITED_MASS = 5e-4, 1e-2
+_APPROXIMATION_ERROR = 3  # In a scout's log density.
+_POOR_ESS, _GOOD_ESS = 0.1, 0.25  # As shares of the number of draws.
+_THINNING, _MOST_THINNING = 4, 32
+_EFFECTIVE_POINTS_A_DRAW = 1.5
+
+
+class Redrawn(NamedTuple):
+    """The two estimates of the evidence come from the mixture, and hold only if it `happened`."""
+
+    happened: Bool[Array, ""]
+    by_importance: evidence.Evidence
+    by_chib_jeliazkov: evidence.Evidence
+
+
+def _is_far(scouts: Scouts, z: Float[Any, "points p"]) -> Bool[Any, " points"]:
+    return scouts.distances(0, z) ** 2 > _FAR**2 + z.shape[1]
+
+
+def _shows_missed_mass(start: Start, scouts: Scouts, z: Float[Any, "draws p"]) -> Bool[Any, ""]:
+    numpy, far = numpy_for(scouts, z), _is_far(scouts, scouts.z)
+    unvisited = scouts.distances(0, scouts.z) > _BEYOND_THE_DRAWS * scouts.distances(0, z).max()
+    least = numpy.log(numpy.where(unvisited, _UNVISITED_MASS, _VISITED_MASS))
+
+    def heavy(scouts: Scouts, slack: float) -> Any:
+        return far & (scouts.log_mass + slack > numpy.where(far, -np.inf, scouts.log_mass).max() + least)
+
+    # Most posteriors need not wait for the solver to compile again. Added rows defeat the approximation.
+    doubtful = heavy(scouts, _APPROXIMATION_ERROR) | (far & scouts.at_mode)
+    if not (is_traced(scouts) or doubtful.any() or isinstance(start.target.method, Augmentation)):
+        return np.False_
+    return heavy(scouts.solved(start.target), 0).any()
+
+
+@jax.jit
+def _best(
+    start: Start, scouts: Scouts, old: Draws, new: Draws, mixture: Mixture, points: importance.Weighted
+) -> tuple[Draws, Redrawn]:
+    """The new draws, if they mix well or better, or if they confirm the mass that the old ones missed."""
+    old_z, new_z = (draws.z.reshape(len(old.log_density.ravel()), -1) for draws in (old, new))
+    missed = jax.nn.softmax(points.log_weights) @ _is_far(scouts, points.z) - _is_far(scouts, old_z).mean()
+    mixes = new.ess.min() > jnp.minimum(old.ess.min(), _GOOD_ESS * len(old_z))
+    happened, values = mixes | (missed > _VISITED_MASS), new.log_density.ravel()
+    ratios = values - mixture.log_density(new_z, importance.CHAIN_DF)
+    return choose(happened, new, old), Redrawn(
+        happened,
+        evidence.of_weights(start.target, points),
+        evidence.of_ratios(start.target, ratios, values.argmax(), points.log_weights, new.ess.min()),
+    )
+
+
+def _redrawn(start: Start, old: Draws, known: Any, key: PRNGKeyArray) -> tuple[Draws, Redrawn]:
+    target, keys, total = start.target, jax.random.split(key, 3), old.log_density.size
+    scouts = send_scouts(start, known, _THOROUGH_STARTS).solved(target)
+    thinning = _THINNING
+    mixture, points = adapt_and_draw(target, mixture_of(scouts), keys[0], total * thinning)
+    # If the mixture fits badly, it adapts further and more proposals go to a draw. A trace cannot decide so.
+    if not is_traced(points):
+        enough = (
+            float(importance.weight_diagnostics(points.log_weights)[0]) / total / _EFFECTIVE_POINTS_A_DRAW
+        )
+        if 0 < enough < 1:
+            thinning = min(_MOST_THINNING, math.ceil(thinning / enough))
+            mixture, points = adapt_and_draw(target, mixture, keys[1], total * thinning)
+    run = importance.accepted(points, mixture, points.z, points.log_density, keys[2], len(old.z), thinning)
+    new = Draws(run.z, run.log_density, *described(target, run.z, jnp.int32(Status.CONVERGED)))
+    if old.acceptance is not None:
+        new = new._replace(acceptance=run.acceptance.astype(old.acceptance.dtype))
+    else:
+        size, pareto_k = importance.weight_diagnostics(points.log_weights)
+        new = new._replace(rhat=old.rhat, ess=jnp.minimum(new.ess, size), pareto_k=pareto_k)
+    return _best(start, scouts, old, new, mixture, points)
+
+
+def recovered(start: Start, draws: Draws, status: Any, key: PRNGKeyArray) -> tuple[Draws, Redrawn]:
+    """The same draws, unless there is evidence that they missed some of the posterior."""
+    z, values, ess = on_host((draws.z, draws.log_density, draws.ess))
+    z, numpy = z.reshape(values.size, -1), numpy_for(z)
+    places = numpy.append(values.argmax(), np.linspace(0, len(z) - 1, _KNOWN_DRAWS, dtype=int))
+    with np.errstate(all="ignore"):
+        missed = _shows_missed_mass(start, send_scouts(start, z[places[:1]], _FIRST_STARTS), z)
+    unknown = evidence.Evidence(*np.full(2, np.nan, z.dtype))
+    return if_needed(
+        (status == Status.CONVERGED) & (missed | (ess.min() < _POOR_ESS * len(z))),
+        lambda: _redrawn(start, draws, z[places], key),
+        (draws, Redrawn(np.False_, unknown, unknown)),  # type: ignore[arg-type]
+    )
