@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int
 from jaxel.bayes.density import Target
 from jaxel.dual.newton import UNDECIDED
 from jaxel.inference.runner import Each, run_many
-from jaxel.runtime.batches import when
 from jaxel.runtime.cores import default_platform
 from jaxel.runtime.precision import is_traced
 from jaxel.runtime.status import Status
@@ -80,11 +79,19 @@ def repeat(step: Callable[[Any, State], State], state: State, times: int, traced
     return state
 
 
-def if_needed(condition: Any, work: Callable[[], State], otherwise: State) -> State:
-    """Untraced, work that is not needed is not even compiled."""
-    if is_traced(condition):
-        return when(condition, work, otherwise)
-    return work() if condition else otherwise
+def if_needed(condition: Any, work: Callable[[Any], State], argument: Any, otherwise: State) -> State:
+    """`work(argument)` if the condition holds. Untraced, work that is not needed is not even compiled.
+
+    Under `vmap` it is skipped unless some problem needs it.
+    """
+    if not is_traced(condition):
+        return work(argument) if condition else otherwise
+
+    def once(state: tuple[Any, State]) -> tuple[Any, State]:
+        # Unless the work depends on the loop's state, XLA moves it out of the loop and always does it.
+        return jnp.array(False), work(lax.optimization_barrier((state[0], argument))[1])
+
+    return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
 
 
 def on_host(arrays: State) -> State:

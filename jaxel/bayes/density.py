@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxel.bayes.box import Box
 from jaxel.bayes.prior import Prior, as_prior
-from jaxel.dual.methods import Method, as_method
+from jaxel.dual.methods import Augmentation, Method, as_method
 from jaxel.dual.newton import UNDECIDED
 from jaxel.models.model import Model
 from jaxel.runtime.status import Status
@@ -60,6 +60,16 @@ class Target(eqx.Module):
     """Triangular."""
     unscale: Float[Array, "p p"]
     careful: bool = eqx.field(static=True)
+
+    @property
+    def has_one_peak(self) -> bool:
+        """Whether the posterior is known to have neither a second mode nor a plateau, as for a mean."""
+        return (
+            self.model.traits.convex
+            and self.model.has_plain_rows
+            and self.prior.is_log_concave
+            and not isinstance(self.method, Augmentation)
+        )
 
     def constrain(self, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
         return self.box.constrain(self.centre + self.scale @ z)

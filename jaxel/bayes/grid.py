@@ -101,7 +101,7 @@ def _between(edges: Float[Array, " panels+1"], positions: np.ndarray) -> Float[A
 
 
 @jax.jit
-def _probes(ends: Float[Array, " 2"], landmarks: Float[Array, " 3"]) -> Float[Array, "points 1"]:
+def _probes(ends: Float[Array, " 2"], landmarks: Float[Array, " landmarks"]) -> Float[Array, "points 1"]:
     return jnp.sort(jnp.append(_between(_compressed(ends), _PROBES), landmarks))[:, None]
 
 
@@ -148,24 +148,31 @@ def _edges_around(modes: Scouts, ends: Float[Array, " 2"], panels: int) -> Float
 def _edges(start: Start, traced: bool) -> Float[Array, " panels+1"]:
     """Panels that cover all the mass that scouts find, and resolve each mode."""
     target, dtype = start.target, start.target.centre.dtype
+    first_ends = np.array([-_FIRST_REACH, _FIRST_REACH], dtype)
+
+    def fitted_ends(ends: Any, landmarks: Any) -> Array:
+        def adjust(_: Any, ends: Array) -> Array:
+            return _adjusted(z := _probes(ends, landmarks), log_densities(target, z))
+
+        return repeat(adjust, ends, _ROUNDS, traced)
+
+    if target.has_one_peak:
+        return _equal_edges(fitted_ends(first_ends, first_ends[:0]))
     count = _STARTS_WITH_ONE_ROOT if target.model.traits.unique_root else _STARTS
     scouts = send_scouts(start, np.zeros((1, 1), dtype), count).solved(target)
     numpy, z, best = numpy_for(scouts), scouts.z[:, 0], scouts.log_mass.argmax()
     matters = scouts.log_mass > scouts.log_mass[best] - NEGLIGIBLE
     found = numpy.where(matters, z, z[best])
     landmarks = numpy.stack([found.min(), z[best], found.max()])
+    ends = fitted_ends(landmarks[::2] + first_ends, landmarks)
 
-    def adjust(_: Any, ends: Array) -> Array:
-        return _adjusted(z := _probes(ends, landmarks), log_densities(target, z))
-
-    def around_modes() -> Array:
-        modes = _modes(scouts, matters & scouts.at_mode)
+    def around_modes(wanted: Array) -> Array:
+        modes = _modes(scouts, wanted)
         sets = 1 if traced else -(-int(np.isfinite(modes.log_density).sum()) // _MODES_A_SET)
         return _edges_around(modes, ends, _PANELS * sets)
 
-    ends = repeat(adjust, landmarks[::2] + np.array([-_FIRST_REACH, _FIRST_REACH], dtype), _ROUNDS, traced)
     elsewhere = matters & scouts.at_mode & (scouts.distances(best, scouts.z) > 1)
-    return if_needed(elsewhere.any(), around_modes, _equal_edges(ends))
+    return if_needed(elsewhere.any(), around_modes, matters & scouts.at_mode, _equal_edges(ends))
 
 
 _FINE = np.linspace(-1, 1, 97)[1:]

@@ -146,7 +146,9 @@ class Posterior:
             if trace.redrawn is None:
                 return afresh(trace, ess)
             happened, *known = trace.redrawn
-            return if_needed(~happened, lambda: afresh(trace, ess), known[_ESTIMATORS.index(method)])
+            return if_needed(
+                ~happened, functools.partial(afresh, trace), ess, known[_ESTIMATORS.index(method)]
+            )
 
         return precision.call(estimate, self._trace, self.ess)
 

@@ -17,6 +17,7 @@ from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import is_traced
 
 _IMPROPER = ("ImproperUniform", "MaskedDistribution")
+_LOG_CONCAVE = ("Normal", "MultivariateNormal", "HalfNormal", "Uniform", "Laplace", "Logistic", "Exponential")
 
 
 class _Term(eqx.Module):
@@ -56,6 +57,12 @@ class Prior(eqx.Module):
         if self.function is not None:
             total += jnp.sum(jnp.asarray(self.function(unflatten(flat, like))))
         return total.astype(flat.dtype)
+
+    @property
+    def is_log_concave(self) -> bool:
+        """As far as the names of its distributions show."""
+        names = {type(unwrapped(term.distribution)).__name__ for term in self.terms}
+        return self.function is None and names.issubset(_LOG_CONCAVE)
 
     def covered(self, p: int) -> Bool[np.ndarray, " p"]:
         """Which entries have a proper distribution."""

@@ -24,6 +24,7 @@ from jaxel.runtime.precision import is_traced, numpy_for
 from jaxel.runtime.status import Status
 
 _FIRST_STARTS, _THOROUGH_STARTS = 32, 400
+_TRACED_STARTS = 128  # A trace would compile a second search whether or not it ran, so it has only one.
 _KNOWN_DRAWS = 8
 _FAR = 6  # In standard deviations, for one parameter.
 _BEYOND_THE_DRAWS = 1.25  # Times the distance of the farthest.
@@ -47,19 +48,23 @@ def _is_far(scouts: Scouts, z: Float[Any, "points p"]) -> Bool[Any, " points"]:
     return scouts.distances(0, z) ** 2 > _FAR**2 + z.shape[1]
 
 
-def _shows_missed_mass(start: Start, scouts: Scouts, z: Float[Any, "draws p"]) -> Bool[Any, ""]:
+def _shows_missed_mass(scouts: Scouts, z: Float[Any, "draws p"], slack: float = 0) -> Bool[Any, ""]:
     numpy, far = numpy_for(scouts, z), _is_far(scouts, scouts.z)
     unvisited = scouts.distances(0, scouts.z) > _BEYOND_THE_DRAWS * scouts.distances(0, z).max()
     least = numpy.log(numpy.where(unvisited, _UNVISITED_MASS, _VISITED_MASS))
+    return (far & (scouts.log_mass + slack > numpy.where(far, -np.inf, scouts.log_mass).max() + least)).any()
 
-    def heavy(scouts: Scouts, slack: float) -> Any:
-        return far & (scouts.log_mass + slack > numpy.where(far, -np.inf, scouts.log_mass).max() + least)
 
-    # Most posteriors need not wait for the solver to compile again. Added rows defeat the approximation.
-    doubtful = heavy(scouts, _APPROXIMATION_ERROR) | (far & scouts.at_mode)
-    if not (is_traced(scouts) or doubtful.any() or isinstance(start.target.method, Augmentation)):
-        return np.False_
-    return heavy(scouts.solved(start.target), 0).any()
+@np.errstate(all="ignore")
+def _first_look(start: Start, z: Float[np.ndarray, "draws p"], best: Float[np.ndarray, "1 p"]) -> bool:
+    """Whether a few scouts show missed mass. If their approximation is clear, the solver is not compiled."""
+    scouts = send_scouts(start, best, _FIRST_STARTS)
+    doubtful = (
+        _shows_missed_mass(scouts, z, _APPROXIMATION_ERROR)
+        or (scouts.at_mode & _is_far(scouts, scouts.z)).any()
+        or isinstance(start.target.method, Augmentation)  # Added rows defeat the approximation.
+    )
+    return doubtful and _shows_missed_mass(scouts.solved(start.target), z)
 
 
 @jax.jit
@@ -79,9 +84,8 @@ def _best(
     )
 
 
-def _redrawn(start: Start, old: Draws, known: Any, key: PRNGKeyArray) -> tuple[Draws, Redrawn]:
+def _redrawn(start: Start, old: Draws, scouts: Scouts, key: PRNGKeyArray) -> tuple[Draws, Redrawn]:
     target, keys, total = start.target, jax.random.split(key, 3), old.log_density.size
-    scouts = send_scouts(start, known, _THOROUGH_STARTS).solved(target)
     thinning = _THINNING
     mixture, points = adapt_and_draw(target, mixture_of(scouts), keys[0], total * thinning)
     # If the mixture fits badly, it adapts further and more proposals go to a draw. A trace cannot decide so.
@@ -106,12 +110,19 @@ def recovered(start: Start, draws: Draws, status: Any, key: PRNGKeyArray) -> tup
     """The same draws, unless there is evidence that they missed some of the posterior."""
     z, values, ess = on_host((draws.z, draws.log_density, draws.ess))
     z, numpy = z.reshape(values.size, -1), numpy_for(z)
-    places = numpy.append(values.argmax(), np.linspace(0, len(z) - 1, _KNOWN_DRAWS, dtype=int))
-    with np.errstate(all="ignore"):
-        missed = _shows_missed_mass(start, send_scouts(start, z[places[:1]], _FIRST_STARTS), z)
+    known = z[numpy.append(values.argmax(), np.linspace(0, len(z) - 1, _KNOWN_DRAWS, dtype=int))]
+
+    def search(count: int) -> Scouts:
+        return send_scouts(start, known, count).solved(start.target)
+
+    if traced := is_traced(z):
+        missed = _shows_missed_mass(scouts := search(_TRACED_STARTS), z)
+    else:
+        missed = _first_look(start, z, known[:1])
     unknown = evidence.Evidence(*np.full(2, np.nan, z.dtype))
     return if_needed(
         (status == Status.CONVERGED) & (missed | (ess.min() < _POOR_ESS * len(z))),
-        lambda: _redrawn(start, draws, z[places], key),
+        lambda key: _redrawn(start, draws, scouts if traced else search(_THOROUGH_STARTS), key),
+        key,
         (draws, Redrawn(np.False_, unknown, unknown)),  # type: ignore[arg-type]
     )

@@ -59,7 +59,7 @@ def _posterior(
         ess, rhat = (jnp.full_like(draws.ess, value) for value in (jnp.minimum(size, values.size), jnp.nan))
         draws = draws._replace(ess=ess, rhat=rhat, pareto_k=pareto_k)
     redrawn = None
-    if plan.sampler not in _UNCHECKED:
+    if plan.sampler not in _UNCHECKED and not start.target.has_one_peak:
         draws, redrawn = recovered(start, draws, status, key)
     trace = Trace(
         start.target,
