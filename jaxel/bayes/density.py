@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxel.bayes.box import Box
 from jaxel.bayes.prior import Prior, as_prior
+from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Augmentation, Method, as_method
 from jaxel.dual.newton import UNDECIDED
 from jaxel.models.model import Model
@@ -37,9 +38,10 @@ def log_posterior(
     """The function θ ↦ log prior(θ) + log R(θ), for any JAX sampler or optimiser.
 
     It is -inf, with gradient 0, outside the posterior's support. θ has the structure of `model.init`,
-    or is the flat vector. `prior` and `method` are as for `jaxel.sample`.
+    or is the flat vector. `prior` and `method` are as for `jaxel.sample`, as is R for a quantile of
+    tied data.
     """
-    method, parsed = as_method(method), as_prior(prior, model)
+    method, parsed, model = as_method(method), as_prior(prior, model), with_cells(model)
     return lambda theta: model.evaluate(_log_posterior, theta, method, parsed)
 
 

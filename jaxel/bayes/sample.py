@@ -107,8 +107,9 @@ def sample(
 ) -> Posterior:
     """Draws from the posterior proportional to prior(θ) R(θ).
 
-    It finds a feasible start, the posterior's scale and a step size by itself. Eager calls use float64. Under
-    `jit` and `vmap`, a failure gives NaN draws and a status.
+    It finds a feasible start, the posterior's scale and a step size by itself. It then looks far away for
+    mass that the draws missed, and if there is any, draws again with it. Eager calls use float64. Under `jit`
+    and `vmap`, a failure gives NaN draws and a status.
 
     Args:
         model: A `Model`, smooth or not.

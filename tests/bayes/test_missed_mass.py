@@ -86,6 +86,7 @@ def test_every_mode_is_found(case):
 def test_one_mode_keeps_its_draws(monkeypatch):
     model, prior, exact = curved([1, 0, 1, -4], 0, 0, 10, NEAR)
     checked = jaxel.sample(model, prior)
+    assert not checked.redrawn
     monkeypatch.setattr(samplers, "_UNCHECKED", ("hmc",))
     np.testing.assert_array_equal(checked.draws, jaxel.sample(model, prior).draws)
     exact.check_draws(checked.draws)
@@ -141,13 +142,12 @@ def test_steps_with_two_modes_under_a_bounded_prior():
     Exact(grid, log_ratios - np.log(15)).check(jaxel.sample(model, dist.Uniform(-5, 10)))
 
 
-def weak_instruments(seed, controls=0):
+def weak_instruments(seed):
     """Three instruments of concentration 10, and endogeneity 0.8."""
     rng = np.random.default_rng(seed)
     z, (v, u) = rng.normal(size=(N, 3)), rng.normal(size=(2, N))
-    w = np.c_[np.ones(N), rng.normal(size=(N, 6))][:, :controls]
-    x = z.sum(1) * (10 / 3 / N) ** 0.5 + v + w.sum(1)
-    return x + 0.8 * v + 0.6 * u, np.c_[x, w], np.c_[z, w]
+    x = z.sum(1) * (10 / 3 / N) ** 0.5 + v
+    return x + 0.8 * v + 0.6 * u, x[:, None], z
 
 
 @pytest.mark.parametrize(("seed", "scale"), [(0, 10.0), (1, 10.0), (3, 10.0), (2, 1e3), (3, 1e6)])
@@ -158,3 +158,14 @@ def test_weak_instruments(seed, scale):
     exact = Exact(grid, log_ratios + stats.norm(0, scale).logpdf(grid))
     exact.check(jaxel.sample(models.iv(y, x, z), dist.Normal(0.0, scale)))
     exact.check_quadrature(bayes.quadrature(models.iv(y, x, z), dist.Normal(0.0, scale)))
+
+
+def test_a_mean_under_a_prior_with_two_peaks():
+    peaks = dist.Normal(np.array([-0.1, 0.3]), 0.005)
+    prior = dist.MixtureSameFamily(dist.Categorical(np.array([0.5, 0.5])), peaks)
+    table = jaxel.solve((NOISE - TABLE[:, None])[..., None]).log_ratio
+    grid = np.linspace(-0.2, 0.4, 6001)
+    log_prior = special.logsumexp(stats.norm([-0.1, 0.3], 0.005).logpdf(grid[:, None]), 1, 0.5)
+    exact = Exact(grid, np.interp(grid, TABLE, table) + log_prior)
+    exact.check(jaxel.sample(models.mean(NOISE), prior))
+    exact.check_quadrature(bayes.quadrature(models.mean(NOISE), prior))

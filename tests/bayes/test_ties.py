@@ -75,6 +75,12 @@ def test_sampling_agrees_with_the_exact_posterior(traced, x64):
     np.testing.assert_allclose(evidence, exact.log_marginal_likelihood, atol=0.05)
 
 
+def test_the_log_posterior_is_constant_on_a_cell():
+    function = jaxel.log_posterior(models.quantile(COUNTS))
+    expected = np.log(ratios_at(np.array([3.0, 3.0, 5.0]), COUNTS, 0.5))
+    np.testing.assert_allclose([function(theta) for theta in (2.6, 3.4, 5.0)], expected, atol=1e-9)
+
+
 def test_two_levels_may_share_a_value():
     x = np.repeat([1.0, 2, 3], [20, 160, 20])
     posterior = jaxel.sample(models.quantile(x, [0.25, 0.75]))
