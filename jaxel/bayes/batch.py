@@ -89,7 +89,8 @@ def if_needed(condition: Any, work: Callable[[Any], State], argument: Any, other
 
     def once(state: tuple[Any, State]) -> tuple[Any, State]:
         # Unless the work depends on the loop's state, XLA moves it out of the loop and always does it.
-        return jnp.array(False), work(lax.optimization_barrier((state[0], argument))[1])
+        result = work(lax.optimization_barrier((state[0], argument))[1])
+        return jnp.array(False), jax.tree.map(lambda new, old: new.astype(old.dtype), result, state[1])
 
     return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
 

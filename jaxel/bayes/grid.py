@@ -117,7 +117,8 @@ def _adjusted(z: Float[Array, "points 1"], values: Float[Array, " points"]) -> F
 
 @jax.jit
 def _equal_edges(ends: Float[Array, " 2"]) -> Float[Array, " panels+1"]:
-    return jnp.linspace(*_compressed(ends), _PANELS + 1)
+    first, last = _compressed(ends)
+    return jnp.linspace(first, last, _PANELS + 1)
 
 
 @jax.jit
@@ -140,7 +141,8 @@ def _edges_around(modes: Scouts, ends: Float[Array, " 2"], panels: int) -> Float
         short = shares_below(middle) < wanted
         return jnp.where(short, middle, brackets[0]), jnp.where(short, brackets[1], middle)
 
-    wanted = jnp.linspace(*shares_below(jnp.stack([first, last])), panels + 1)
+    least, most = shares_below(jnp.stack([first, last]))
+    wanted = jnp.linspace(least, most, panels + 1)
     brackets = jnp.full_like(wanted, first), jnp.full_like(wanted, last)
     return jax.lax.fori_loop(0, jnp.finfo(ends.dtype).nmant, halve, brackets)[1]
 

@@ -65,7 +65,7 @@ def mixture_of(scouts: Scouts) -> Mixture:
     components = lax.map(
         lambda each: StudentT.of(*each), (chosen.z, (inverse[..., None] * inverse[:, :, None]).sum(1))
     )
-    return Mixture(components, jax.nn.softmax(chosen.log_mass), chosen.log_density > -jnp.inf)
+    return Mixture(components, jax.nn.softmax(chosen.log_mass), jnp.isfinite(chosen.log_density))
 
 
 def _refitted(mixture: Mixture, points: Weighted, chosen: Int[Array, " points"]) -> Mixture:
@@ -132,8 +132,8 @@ def adapt_and_draw(
         return mixture, _stored(state[1], points, stage)
 
     stages, dtype = -(-count // _STAGE_SIZE), target.centre.dtype
-    empty = Weighted(
-        *(np.zeros((stages, _STAGE_SIZE, *shape), dtype) for shape in (target.centre.shape, (), ()))
+    empty = Weighted._make(
+        np.zeros((stages, _STAGE_SIZE, *shape), dtype) for shape in (target.centre.shape, (), ())
     )
     mixture, kept = repeat(
         one_stage, (mixture, empty), _ADAPTING_STAGES + stages, is_traced(target, mixture, key)

@@ -56,7 +56,7 @@ def _shows_missed_mass(scouts: Scouts, z: Float[Any, "draws p"], slack: float = 
 
 
 @np.errstate(all="ignore")
-def _first_look(start: Start, z: Float[np.ndarray, "draws p"], best: Float[np.ndarray, "1 p"]) -> bool:
+def _first_look(start: Start, z: Float[Any, "draws p"], best: Float[Any, "1 p"]) -> bool:
     """Whether a few scouts show missed mass. If their approximation is clear, the solver is not compiled."""
     scouts = send_scouts(start, best, _FIRST_STARTS)
     doubtful = (
@@ -99,7 +99,7 @@ def _redrawn(start: Start, old: Draws, scouts: Scouts, key: PRNGKeyArray) -> tup
     run = importance.accepted(points, mixture, points.z, points.log_density, keys[2], len(old.z), thinning)
     new = Draws(run.z, run.log_density, *described(target, run.z, jnp.int32(Status.CONVERGED)))
     if old.acceptance is not None:
-        new = new._replace(acceptance=run.acceptance.astype(old.acceptance.dtype))
+        new = new._replace(acceptance=run.acceptance)
     else:
         size, pareto_k = importance.weight_diagnostics(points.log_weights)
         new = new._replace(rhat=old.rhat, ess=jnp.minimum(new.ess, size), pareto_k=pareto_k)

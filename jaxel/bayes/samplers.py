@@ -51,9 +51,8 @@ def _posterior(
     acceptance_rate: Any = None,
     **facts: Any,
 ) -> Posterior:
-    draws = Draws(
-        z, values.reshape(z.shape[:2]), *described(start.target, z, jnp.int32(status)), acceptance_rate
-    )
+    theta, ess, rhat = described(start.target, z, jnp.int32(status))
+    draws = Draws(z, values.reshape(z.shape[:2]), theta, ess, rhat, acceptance_rate)
     if weighted is not None:
         size, pareto_k = importance.weight_diagnostics(weighted.log_weights)
         ess, rhat = (jnp.full_like(draws.ess, value) for value in (jnp.minimum(size, values.size), jnp.nan))

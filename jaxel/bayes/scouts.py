@@ -114,7 +114,7 @@ def _descend(target: Target, prior_precision: Array, home: Array, z: Array, most
         )
         return scout, z + move * jnp.minimum(1, 2 * reach / jnp.linalg.norm(move)), steps + 1
 
-    def goes_on(state: tuple[Scouts, Array, Array]) -> Array:
+    def goes_on(state: tuple[Scouts, Array, Array]) -> Any:
         scout, z, steps = state
         return ~scout.at_mode & (steps <= most_steps) & jnp.isfinite(z).all()
 
@@ -160,7 +160,7 @@ def _scouts(target: Target, prior_precision: Array, known: Float[Array, "known p
     fixed = jnp.vstack([known, rungs, starts])
     among = _SPREAD_AMONG_MODES * np.random.default_rng(1).standard_normal((count, len(home)))
     most = _MOST_STEPS_WITH_ONE_ROOT if target.model.traits.unique_root else _MOST_STEPS
-    limits = np.repeat(np.int32([0, most]), [len(known) + len(rungs), len(starts) + count])
+    limits = np.repeat(np.array([0, most], np.int32), [len(known) + len(rungs), len(starts) + count])
 
     def send(
         found: tuple[Array, Array], order: tuple[Array, Array, Array]
@@ -170,11 +170,11 @@ def _scouts(target: Target, prior_precision: Array, known: Float[Array, "known p
         scout = _descend(target, prior_precision, home, jnp.where(is_fixed, z, among_modes), limit)
         matters = scout.at_mode & (scout.log_mass > largest - NEGLIGIBLE)
         return (
-            jnp.maximum(extent, matters * abs(scout.z - home)),
+            jnp.maximum(extent, jnp.where(matters, jnp.abs(scout.z - home), 0)),
             jnp.maximum(largest, scout.log_mass),
         ), scout
 
-    orders = jnp.vstack([fixed, among.astype(home.dtype)]), limits, np.arange(len(limits)) < len(fixed)
+    orders: Any = jnp.vstack([fixed, among.astype(home.dtype)]), limits, np.arange(len(limits)) < len(fixed)
     return lax.scan(send, (0 * home, jnp.array(-jnp.inf, home.dtype)), orders)[1]
 
 
