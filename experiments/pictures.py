@@ -27,7 +27,9 @@ def laplace_likelihoods(quick: bool) -> Figure:
         heights = jaxel.log_likelihood_matrix(x, family, points).sum(0)
         ax.plot(points, heights, linewidth=1, label="log likelihood")
         ax.plot(x, np.full(len(x), heights.min()), "|", color="0.3", label="observations")
-        ax.axvline(jaxel.weighted_estimate(x, family).estimate, color="C1", label="weighted estimate")
+        ax.axvline(
+            jaxel.weighted_estimate(x, family, "single").estimate, color="C1", label="weighted estimate"
+        )
         ax.set(title=title, xlabel="location")
     spiked.legend(frameon=False)
 
@@ -38,7 +40,7 @@ def laplace_likelihoods(quick: bool) -> Figure:
     levels = np.unique(np.quantile(heights, 1 - np.geomspace(1, 1e-3, 14)))
     plane.contourf(side, side, heights.reshape(len(side), -1).T, levels, cmap="Blues", extend="max")
     plane.plot(*x.T, ".", color="0.2")
-    plane.plot(*jaxel.weighted_estimate(x, family).estimate, "x", color="C1", markeredgewidth=2)
+    plane.plot(*jaxel.weighted_estimate(x, family, "single").estimate, "x", color="C1", markeredgewidth=2)
     plane.set(title="shape 0.55, in two dimensions", xlim=side[[0, -1]], ylim=side[[0, -1]])
     return figure
 
@@ -52,14 +54,14 @@ def posterior_and_sampling(quick: bool) -> Figure:
         for ax, n in zip(row, sizes, strict=True):
             samples = draw(size=(2000 if quick else 20_000, n))
             with jax.enable_x64(True):
-                estimates = jax.vmap(lambda x, family=family: jaxel.weighted_estimate(x, family).estimate)(
-                    samples
-                )
+                estimates = jax.vmap(
+                    lambda x, family=family: jaxel.weighted_estimate(x, family, "single").estimate
+                )(samples)
             points = np.linspace(-6, 6, 61) / n**0.5
             shares = np.histogram(estimates, points)[0] / len(samples)
             ax.stairs(shares / np.diff(points), points, fill=True, alpha=0.4, label="sampling distribution")
             for number, x in enumerate(samples[:5]):
-                if not (one := jaxel.weighted_estimate(x, family)).collapsed:
+                if not (one := jaxel.weighted_estimate(x, family, "single")).collapsed:
                     label = None if number else "posteriors of five samples"
                     ax.plot(points, one.density(one.estimate + points), "C1", linewidth=1, label=label)
             ax.set(title=f"{name}, n = {n}", yticks=[])

@@ -64,8 +64,8 @@ def _line(d: Data, family: str = "gaussian", response: str = "y") -> jaxel.Model
     return models.regression(d[response], d["design"], family)
 
 
-def _weighted(family: families.Family) -> Callable[[Data], Any]:
-    return lambda d: jaxel.weighted_estimate(d["x"], family).estimate.sum()
+def _weighted(family: families.Family, candidates: str = "auto") -> Callable[[Data], Any]:
+    return lambda d: jaxel.weighted_estimate(d["x"], family, candidates).estimate.sum()
 
 
 ALL = "eager vmap gradient"
@@ -120,8 +120,9 @@ FEATURES = {
     ),
     "log-concave density": Feature(lambda d: npmle.log_concave(d["x"]).mode),
     "weighted, Cauchy": Feature(
-        _weighted(families.Cauchy(scale=1.0)), lambda d: peers.numpy_cauchy_estimate(d["x"]), ALL
+        _weighted(families.Cauchy(scale=1.0), "single"), lambda d: peers.numpy_cauchy_estimate(d["x"]), ALL
     ),
+    "weighted, Cauchy, default": Feature(_weighted(families.Cauchy(scale=1.0))),
     "weighted, two parameters": Feature(_weighted(families.Logistic())),
 }
 

@@ -140,7 +140,7 @@ def posterior(rng: np.random.Generator) -> Iterator[Row]:
 def cauchy(rng: np.random.Generator, n: int) -> Iterator[Row]:
     """Seconds per pair of observations."""
     x, family = 3 + rng.standard_cauchy(n), jaxel.families.Cauchy(scale=1.0)
-    ours = measure("eager", lambda: jaxel.weighted_estimate(x, family).estimate, n * n)
+    ours = measure("eager", lambda: jaxel.weighted_estimate(x, family, "single").estimate, n * n)
     yield checked(
         f"Cauchy estimate, n = {n}",
         ours,
@@ -153,7 +153,7 @@ def generalized_laplace(rng: np.random.Generator) -> Iterator[Row]:
     """Seconds per pair, at an order for which the Bessel function has no closed form."""
     family = jaxel.families.GeneralizedLaplace(shape=1.7)
     x = family.sample(int(rng.integers(1000)), 1000, location=3)
-    ours = measure("eager", lambda: jaxel.weighted_estimate(x, family).estimate, x.size**2)
+    ours = measure("eager", lambda: jaxel.weighted_estimate(x, family, "single").estimate, x.size**2)
     theirs = measure("SciPy", lambda: peers.scipy_generalized_laplace_estimate(x, 1.7), x.size**2)
     yield checked("generalized Laplace estimate, n = 1000", ours, [theirs], rtol=1e-9)
 

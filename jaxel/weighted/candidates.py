@@ -16,8 +16,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxel.runtime import precision
 from jaxel.runtime.functions import Function, traceable
 from jaxel.runtime.limits import check_memory
-from jaxel.weighted.family import Candidates, Family, PerCandidate, Sample, in_blocks, usable_candidates
-from jaxel.weighted.optimise import Coordinates, climb
+from jaxel.weighted.family import Candidates, Family, PerCandidate, Real, Sample, in_blocks, usable_candidates
+from jaxel.weighted.optimise import climb
+from jaxel.weighted.prior import default_prior
+from jaxel.weighted.rounding import Rounded
 
 RULES = ("auto", "single", "subsets", "leave_one_out", "bootstrap")
 
@@ -38,6 +40,14 @@ class Rule(eqx.Module):
 class Proposal(NamedTuple):
     candidates: Candidates
     log_prior: PerCandidate | float = 0.0
+
+
+def weighed(
+    x: Sample, real: Real, family: Family, candidates: Candidates, log_prior: Any = 0.0
+) -> tuple[Candidates, PerCandidate]:
+    """The candidates, with their log weights. Those that are not finite have none."""
+    usable, harmless = usable_candidates(candidates)
+    return candidates, jnp.where(usable, family.log_likelihoods(x, real, harmless) + log_prior, -jnp.inf)
 
 
 def product_grid(*axes: Any) -> Candidates:
@@ -90,13 +100,27 @@ def _around_modes(
     unit: Array,
     count: int,
     key: PRNGKeyArray,
+    least_spread: Float[Array, " p"] | None,
 ) -> tuple[Float[Array, "m p"], PerCandidate]:
-    """Draws from Student-t laws at the modes above `starts`, and minus the mixture's log density."""
+    """Draws from Student-t laws at the modes above `starts`, and minus the mixture's log density.
+
+    Every other law is widened to `least_spread`, if there is one.
+    """
     modes, scales = jax.vmap(lambda start: climb(objective, start, jnp.diag(unit)))(starts)
+    # A climb that ran away gives its place to one that did not.
+    heights = jax.vmap(objective)(modes)
+    sound = jnp.isfinite(heights) & jnp.isfinite(jnp.linalg.inv(scales / unit[:, None])).all((1, 2))
+    kept = jnp.where(sound, jnp.arange(len(starts)), sound.argmax())
+    modes, scales = modes[kept], scales[kept]
     scales, p = math.sqrt(_WIDENING) * scales, starts.shape[1]
-    log_volumes = jnp.linalg.slogdet(scales / unit[:, None])[1]
-    log_masses = jnp.nan_to_num(jax.vmap(objective)(modes) + log_volumes, nan=-jnp.inf)
+
+    def log_volumes(scales: Array) -> Array:
+        return jnp.linalg.slogdet(scales / unit[:, None])[1]
+
+    log_masses = jnp.nan_to_num(heights[kept] + log_volumes(scales), nan=-jnp.inf)
     shares = 0.9 * jax.nn.softmax(log_masses) + 0.1 / len(starts)  # A mode's mass is only a guess.
+    if least_spread is not None:
+        scales = scales.at[::2].set(jax.vmap(jnp.diag)(jnp.maximum(abs(scales[::2]).max(2), least_spread)))
 
     pairs, (normal_key, place_key) = -(-count // 2), jax.random.split(key)
     noise = jax.random.normal(normal_key, (pairs, p + _TAIL_DF), starts.dtype)
@@ -110,7 +134,7 @@ def _around_modes(
     standard = jnp.einsum(
         "kij,mkj->mki", jnp.linalg.inv(scales / unit[:, None]), (draws[:, None] - modes) / unit
     )
-    log_densities = -(_TAIL_DF + p) / 2 * jnp.log1p((standard**2).sum(-1) / _TAIL_DF) - log_volumes
+    log_densities = -(_TAIL_DF + p) / 2 * jnp.log1p((standard**2).sum(-1) / _TAIL_DF) - log_volumes(scales)
     return draws, -logsumexp(log_densities, 1, b=shares)
 
 
@@ -123,7 +147,8 @@ def _rough_candidates(
     if scouts is None:
         name = "subsets" if rule.name == "auto" else rule.name
         scouts = _fits(x, fit, dataclasses.replace(rule, name=name, count=_SCOUTS), key, shape)
-    return jnp.concatenate([fit(x)[None], scouts])
+    given = [] if family.rough_value is None else [jnp.asarray(family.rough_value, x.dtype)[None]]
+    return jnp.concatenate([fit(x)[None], scouts, *given])
 
 
 def propose(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tuple[int, ...]) -> Proposal:
@@ -139,9 +164,11 @@ def propose(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tup
 
     # Only the weights carry derivatives: the candidates are a fixed importance sample.
     x, family, rule = lax.stop_gradient((x, family, rule))
-    coordinates = Coordinates(family.positive(x.shape[1:]), shape)
+    prior = default_prior(x, jnp.ones(len(x), bool), family, shape)
+    coordinates = prior.coordinates
     usable, free = usable_candidates(coordinates.free(_rough_candidates(x, family, rule, fit_key, shape)))
-    heights = family.log_likelihoods(x, jnp.ones(len(x), bool), coordinates.natural(free))
+    free = jnp.clip(free, *prior.limits)
+    heights = family.log_likelihoods(x, prior.real, coordinates.natural(free))
     ranked = jnp.argsort(-jnp.where(usable & ~jnp.isnan(heights), heights, -jnp.inf))
     starts = jnp.concatenate([free[:1], free[ranked[: _STARTS - 1]]])
 
@@ -150,9 +177,13 @@ def propose(x: Sample, family: Family, rule: Rule, key: PRNGKeyArray, shape: tup
     spread = jnp.where((typical := jnp.median(deviations, 0)) > 0, typical, deviations.mean(0))
     spread = jnp.where(spread > 0, spread, jnp.where(free[0] == 0, 1, abs(free[0]) / 1000))
     unit = spread * len(x) ** {"auto": -0.5, "bootstrap": 0, "leave_one_out": 0.5}[rule.name]
+    if family.rough_value is not None:  # Fits to a few rows may be infinite, as logistic ones are.
+        by_scores = (prior.scores(free[ranked[0]]) ** 2).sum(0) ** -0.5
+        unit = jnp.where(by_scores > 0, jnp.minimum(unit, by_scores), unit)
 
     def objective(free: Array) -> Array:
-        return family.log_terms(x, coordinates.natural(free)).sum()
+        return family.log_terms(x, coordinates.natural(free)).sum() + prior.log_density(free[None])[0]
 
-    draws, log_prior = _around_modes(objective, starts, unit, rule.count, draw_key)
-    return Proposal(coordinates.natural(draws), log_prior)
+    least_spread = family.least_spread(x.shape[1:]) if isinstance(family, Rounded) else None
+    draws, log_prior = _around_modes(objective, starts, unit, rule.count, draw_key, least_spread)
+    return Proposal(coordinates.natural(draws), log_prior + prior.log_density(draws))

@@ -54,6 +54,10 @@ class FromDensity(Family):
         if (np.ravel(self.init)[list(self._positive)] <= 0).any():
             raise ValueError(f"init must be positive where theta is, not {init}")
 
+    @property
+    def rough_value(self) -> Any:
+        return self.init
+
     def unknowns(self, row_shape: Shape) -> dict[str, Shape]:
         return {"theta": jnp.shape(self.init)}
 
@@ -85,6 +89,9 @@ class FromDensity(Family):
             return jax.vmap(self.single_estimate)(x).astype(x.dtype)
         return jax.vmap(self.fit)(x[:, None]) if jnp.size(self.init) <= x[0].size else None
 
+    def guesses(self, x: Sample) -> Candidates:
+        return jnp.concatenate([jnp.asarray(self.init, x.dtype)[None], super().guesses(x)])
+
     def in_support(self, x: Sample) -> Real:
         """Some θ must make the observation possible. Only a scalar θ can be searched in full."""
         if jnp.ndim(self.init):
@@ -113,11 +120,18 @@ class FromDistribution(FromDensity):
     ) -> None:
         super().__init__(distribution, init, single_estimate, positive)
 
+    def has_cells(self, row_shape: Shape) -> bool:
+        # Traced, so that NumPyro does not check `init`, which need not be a valid θ.
+        flag = jax.eval_shape(
+            lambda theta: jnp.zeros(int(self.function(theta).support.is_discrete)), self.init
+        )
+        return not row_shape and not flag.size
+
     def _log_density_of_row(self, row: Any, theta: Parameter) -> Any:
         distribution = self.function(theta)
         # NumPyro checks neither traced arguments nor, unless asked, the support.
-        checks = [distribution.support(row).all()] + [
-            constraint(getattr(distribution, name)).all()
+        checks = [jnp.all(distribution.support(row))] + [
+            jnp.all(constraint(getattr(distribution, name)))
             for name, constraint in distribution.arg_constraints.items()
             if name in vars(distribution) and type(constraint).__name__ != "_Dependent"
         ]

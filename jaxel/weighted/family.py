@@ -1,6 +1,7 @@
 """What the estimator asks of a parametric family."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,9 @@ PerRow = Float[Array, " n"]
 PerCandidate = Float[Array, " m"]
 Real = Bool[Array, " n"]
 Shape = tuple[int, ...]
+
+CELL_POINTS = (np.arange(16) + 0.5) / 16
+"""Where a density is averaged over a cell, as shares of its width."""
 
 _PAIRS_AT_ONCE = 2**20
 
@@ -85,8 +89,35 @@ def length(coordinates: list[Array]) -> Array:
     return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
 
 
+def cell_average(log_density: Callable[[Sample], Array], x: Sample, width: Any) -> Array:
+    """The log of the mean density over the cell around each value. No cell's probability exceeds 1."""
+    values = jax.vmap(lambda point: log_density(x + (point - 0.5) * width))(CELL_POINTS.astype(x.dtype))
+    return jnp.minimum(log_mean_exp(values), -jnp.log(width))
+
+
+def log_mean_exp(values: Float[Array, "points *rest"]) -> Float[Array, "*rest"]:
+    """Over the first axis. Where every value is -inf, the gradient is 0."""
+    is_possible = (values > -jnp.inf).any(0)
+    total = jax.nn.logsumexp(jnp.where(is_possible, values, 0), 0)
+    return jnp.where(is_possible, total - math.log(len(values)), -jnp.inf)
+
+
 class Family(eqx.Module):
     """A density with unknown parameters θ, which is a scalar or a vector."""
+
+    @property
+    def rough_value(self) -> Any:
+        """Of θ, from a user whose parameters may be other than locations and scales."""
+        return None
+
+    @property
+    def shape_grid(self) -> Any:
+        """If θ ends with a shape that one observation does not determine, those that `"single"` tries."""
+        return None
+
+    def at_shape(self, shape: Array) -> "Family":
+        """For a family with a `shape_grid`: the same likelihood, of the rest of θ."""
+        raise NotImplementedError
 
     def log_density(self, x: Any, theta: Any) -> PerRow:
         """The log density of each row of `x`."""
@@ -122,6 +153,18 @@ class Family(eqx.Module):
     def maximiser(self, x: Sample) -> Parameter:
         """The pure core of `mle`."""
         return self.fit(x)
+
+    def guesses(self, x: Sample) -> Candidates:
+        """Rough candidates from a few rows. Searches start from them."""
+        return self.fit(x)[None] if (singles := self.single_estimates(x)) is None else singles
+
+    def has_cells(self, row_shape: Shape) -> bool:
+        """Whether the law is continuous, so that ties show rounding, and `log_cell_terms` allows for that."""
+        return False
+
+    def log_cell_terms(self, x: Sample, theta: Parameter, width: Any) -> PerRow:
+        """The log of the mean density over the values that round to each row."""
+        return cell_average(lambda x: self.log_terms(x, theta), x, width)
 
     def positive(self, row_shape: Shape) -> np.ndarray:
         """Which entries of θ must be positive. Corrected weights assume a prior flat in their logarithms."""
@@ -186,7 +229,7 @@ def without_own_term(
 
     def parts(theta: Parameter) -> tuple[Array, Array, Array]:
         log_density, distance = terms(x, theta)
-        counted = real & (distance > -jnp.inf)
+        counted = real & (distance != -jnp.inf)
         nearest = terms(x[jnp.where(counted, distance, jnp.inf).argmin()][None], theta)[0][0]
         return jnp.where(counted, log_density, 0).sum(), (real & ~counted).sum(dtype=x.dtype), nearest
 

@@ -37,6 +37,9 @@ class Gamma(Family):
         value = self.shape * jnp.log(rate) + xlogy(self.shape - 1, x) - rate * x - gammaln(self.shape)
         return jnp.where((x >= 0) & (theta > 0), value, -jnp.inf)
 
+    def has_cells(self, row_shape: Shape) -> bool:
+        return True
+
     def single_estimates(self, x: Sample) -> Candidates:
         return jnp.where(x > 0, self.shape / jnp.where(x > 0, x, 1), jnp.inf)
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 from jaxel.runtime import precision
 from jaxel.weighted import bessel
 from jaxel.weighted.family import (
+    CELL_POINTS,
     Candidates,
     Family,
     Parameter,
@@ -27,26 +28,33 @@ from jaxel.weighted.family import (
     known,
     known_covariance,
     length,
+    log_mean_exp,
     whitened,
     whitener,
     without_own_term,
 )
+from jaxel.weighted.likelihood import AT_THE_GRIDS_END
 from jaxel.weighted.optimise import maximise
 
 _SHAPES = np.geomspace(0.1, 4, 24)
+_STRONGEST_GRADING = 10
+_CELLS_NEAR_THE_SPIKE = 4
 
 
 class GeneralizedLaplace(Family):
     """The law of location + G skew + √G Z, where G is Gamma(shape) and Z is N(0, cov).
 
     It estimates the location. In d dimensions the density is infinite there if shape ≤ d / 2. If `shape`
-    is a list, or None for 24 values from 0.1 to 4, the shape is estimated too, on that grid.
+    is None or a list, the shape is estimated too. `candidates="single"` and `mle` try only the listed
+    shapes, by default 24 from 0.1 to 4, and give no answer if the data ask for one beyond them.
     """
 
     shape: Any
     skew: Any
     cov: Any
     _largest_bounded_dimension: int = eqx.field(static=True, repr=False)
+
+    _shape_is_a_candidate: ClassVar[bool] = False
 
     def __init__(self, shape: Any = None, skew: Any = 0.0, cov: Any = 1.0) -> None:
         self.shape = known(_SHAPES if shape is None else shape, "shape", positive=True)
@@ -58,6 +66,13 @@ class GeneralizedLaplace(Family):
     @property
     def _estimates_shape(self) -> bool:
         return jnp.ndim(self.shape) > 0
+
+    @property
+    def shape_grid(self) -> Any:
+        return self.shape if self._estimates_shape else None
+
+    def at_shape(self, shape: Array) -> "GeneralizedLaplace":
+        return _AtCandidateShape(shape, self.skew, self.cov)
 
     def unknowns(self, row_shape: Shape) -> dict[str, Shape]:
         d = math.prod(row_shape)
@@ -101,10 +116,30 @@ class GeneralizedLaplace(Family):
     def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
         return self._terms(x, *self._unpack(theta, x.shape[1:]))[0]
 
+    def has_cells(self, row_shape: Shape) -> bool:
+        return math.prod(row_shape) == 1
+
+    def log_cell_terms(self, x: Sample, theta: Parameter, width: Any) -> PerRow:
+        """Near the location, the distance from it is written as a power of s, which cancels the spike."""
+        location, shape = self._unpack(theta, x.shape[1:])
+        centres, points = ((x - location) / width).ravel(), CELL_POINTS.astype(x.dtype)[:, None]
+        is_near = abs(centres) < _CELLS_NEAR_THE_SPIKE
+        power = jnp.clip(1 / (2 * lax.stop_gradient(shape)), 1, _STRONGEST_GRADING)
+        ends = jnp.where(is_near, centres, 0) + np.array([[-0.5], [0.5]], x.dtype)
+        lower, upper = jnp.sign(ends) * abs(ends) ** (1 / power)
+        s = lower + points * (upper - lower)
+        stretch = abs(s) ** (power - 1)
+        deviations = jnp.where(is_near, s * stretch, centres + points - 0.5) * jnp.ravel(width)
+        log_jacobians = jnp.where(is_near, jnp.log(power * stretch * (upper - lower)), 0)
+        log_kve = bessel.tabulated(shape - 0.5, x.dtype)
+        values = self._terms(deviations.ravel(), jnp.zeros((), x.dtype), shape, log_kve)[0]
+        return log_mean_exp(values.reshape(s.shape) + log_jacobians)
+
     def _at_shape(self, x: Sample, real: Real, locations: Candidates, shape: Any) -> PerCandidate:
         order = shape - x[0].size / 2
         terms = functools.partial(self._terms, shape=shape, log_kve=bessel.tabulated(order, x.dtype))
-        return without_own_term(terms, x, real, locations, self._estimates_shape | (order <= 0), cost=16)
+        always = (self._estimates_shape or self._shape_is_a_candidate) | (order <= 0)
+        return without_own_term(terms, x, real, locations, always, cost=16)
 
     def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
         if not self._estimates_shape:
@@ -159,6 +194,22 @@ class GeneralizedLaplace(Family):
             else (x.reshape(len(x), -1) - self._mode_offset(x) * self.skew).reshape(x.shape)
         )
 
+    def guesses(self, x: Sample) -> Candidates:
+        if not self._estimates_shape:
+            return super().guesses(x)
+        rows, (matrix, _, skew_squared) = x.reshape(len(x), -1), self._geometry(x)
+        by_moments = jnp.stack(whitened(rows, matrix)).var(1).sum() / (len(matrix) + skew_squared)
+        shapes = by_moments * np.geomspace(1 / 3, 3, len(x), dtype=x.dtype)
+        return jnp.column_stack([rows - shapes[:, None] * self.skew, shapes])
+
+    def mle(self, x: Any) -> Parameter:
+        best = super().mle(x)
+        if self._estimates_shape and not precision.is_traced(best):
+            ends = np.array([np.min(self.shape), np.max(self.shape)])
+            if ends[0] < ends[1] and np.isclose(best[-1], ends).any():
+                raise ValueError(AT_THE_GRIDS_END)
+        return best
+
     def fit(self, x: Sample) -> Parameter:
         """The mean, less its shift by the skew."""
         if self._estimates_shape:
@@ -195,3 +246,13 @@ class GeneralizedLaplace(Family):
             return location + (mixing * family.skew + jnp.sqrt(mixing) * noise)
 
         return precision.call(draw, self, precision.as_numbers(location, "location"), key)
+
+
+class _AtCandidateShape(GeneralizedLaplace):
+    """Every shape leaves out the nearest observation, as small ones must, so that all can be compared."""
+
+    _shape_is_a_candidate = True
+
+    def log_likelihoods(self, x: Sample, real: Real, candidates: Candidates) -> PerCandidate:
+        # The term left out would favour small shapes. A normal density's peak stands in for it.
+        return super().log_likelihoods(x, real, candidates) - x[0].size / 2 * jnp.log(self.shape)

@@ -16,6 +16,10 @@ from jaxel.weighted.family import Family, Shape, in_blocks, usable_candidates
 NO_SINGLE_ESTIMATES = (
     "one observation does not determine this family's parameters; use candidates='auto' or 'subsets'"
 )
+AT_THE_GRIDS_END = (
+    "the likelihood is highest at an end of the grid of shapes, so the shape may lie beyond it. Check that "
+    "cov is in the data's units, list more shapes, or use weighted_estimate with candidates='auto'"
+)
 
 
 def _as_rows(values: Any, name: str) -> AnyArray:

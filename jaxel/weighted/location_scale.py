@@ -19,6 +19,7 @@ from jaxel.weighted.family import (
     Real,
     Sample,
     Shape,
+    cell_average,
     known,
     known_covariance,
     length,
@@ -99,14 +100,20 @@ class LocationScale(Family):
         radii = length(whitened(columns, matrix)).reshape(-1, *[1] * (deviations.ndim - 1))
         return radii, len(matrix), -jnp.log(matrix.diagonal()).sum()
 
-    def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
+    def _log_factors(self, x: Sample, theta: Parameter) -> Array:
+        """The log density of each coordinate, or of the whole row if the family is elliptical."""
         loc, scale = self._unpack(theta, x.shape[1:])
         radii, d, log_volume = self._radii(x - loc, jnp.where(scale > 0, scale, 1))
-        return (
-            jnp.where(scale > 0, self.log_standard(radii, d) - log_volume, -jnp.inf)
-            .reshape(len(x), -1)
-            .sum(1)
-        )
+        return jnp.where(scale > 0, self.log_standard(radii, d) - log_volume, -jnp.inf)
+
+    def log_terms(self, x: Sample, theta: Parameter) -> PerRow:
+        return self._log_factors(x, theta).reshape(len(x), -1).sum(1)
+
+    def has_cells(self, row_shape: Shape) -> bool:
+        return self.cov is None or math.prod(row_shape) == 1
+
+    def log_cell_terms(self, x: Sample, theta: Parameter, width: Any) -> PerRow:
+        return cell_average(lambda x: self._log_factors(x, theta), x, width).reshape(len(x), -1).sum(1)
 
     def single_estimates(self, x: Sample) -> Candidates | None:
         if self._scale_is_known:

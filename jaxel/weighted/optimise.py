@@ -92,12 +92,13 @@ def climb(
 
     def step(state: tuple[Array, Array], unused: None) -> tuple[tuple[Array, Array], None]:
         point, scale = state
-        ahead, behind = jnp.split(jax.vmap(gradient)(point + jnp.concatenate([scale.T, -scale.T])) @ scale, 2)
+        slopes = jax.vmap(gradient)(jnp.vstack([point, point + scale.T, point - scale.T]))
+        ahead, behind = jnp.split(slopes[1:] @ scale, 2)
         curvature = (behind - ahead + (behind - ahead).T) / 4
         too_wide = 16 * jnp.eye(len(point), dtype=point.dtype)
         values, vectors = jnp.linalg.eigh(jnp.where(jnp.isfinite(curvature).all(), curvature, too_wide))
         scale = scale @ vectors / jnp.sqrt(jnp.clip(abs(values), 1 / 16, 1e4))
-        move = jnp.nan_to_num(scale @ (gradient(point) @ scale))
+        move = jnp.nan_to_num(scale @ (slopes[0] @ scale))
         tried = point + _STEP_LENGTHS.astype(point.dtype)[:, None] * move
         return (tried[_finite_or_lowest(jax.vmap(objective)(tried)).argmax()], scale), None
 

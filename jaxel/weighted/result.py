@@ -18,6 +18,7 @@ from jaxel.runtime.limits import check_memory
 from jaxel.runtime.status import Status
 from jaxel.weighted.family import Family, in_blocks
 from jaxel.weighted.likelihood import checked_sample
+from jaxel.weighted.rounding import tabulate
 
 
 class CollapseWarning(UserWarning):
@@ -30,10 +31,11 @@ class WeightedEstimate(eqx.Module):
     Attributes:
         estimate: The weighted mean of the candidates.
         sd: Their weighted standard deviation.
-        ess: 1 / Σ weights², the number of candidates that count.
+        ess: 1 / Σ weights², the number of candidates that count. Tied candidates count once.
         collapsed: Whether too few do. Then only `estimate` is given: `sd`, intervals, quantiles, the
             density and draws are NaN.
         status: A `jaxel.Status`, as an integer. Unless it is `CONVERGED`, every number is NaN.
+        rounding: The step to which each coordinate of the sample was taken to be rounded, or 0.
         names: One for each entry of θ.
     """
 
@@ -44,6 +46,7 @@ class WeightedEstimate(eqx.Module):
     candidates: Float[Array, "*batch_m_and_p"]
     weights: Float[Array, "*batch m"]
     status: Int[Array, "*batch"]
+    rounding: Float[Array, "*batch_and_d"]
     names: tuple[str, ...] = eqx.field(static=True)
 
     def _each(self, function: Any, *arguments: Any) -> Array:
@@ -85,6 +88,8 @@ class WeightedEstimate(eqx.Module):
         if name is not None and name not in self.names:
             raise ValueError(f"{name!r} is not a parameter: {suggestion(str(name), self.names)}")
         points, entry = precision.as_numbers(points, "points").ravel(), self.names.index(name) if name else 0
+        if np.any(self.rounding):
+            x, family = tabulate(np.asarray(x), family, np.asarray(self.rounding))
         return precision.call(_relative_likelihood, x, family, self.estimate, entry, points)
 
     def plot(self, ax: Any = None, kind: str | None = None, **options: Any) -> Any:
@@ -100,6 +105,16 @@ class WeightedEstimate(eqx.Module):
             options = {name: value for name, value in options.items() if name not in ("x", "family")}
         return by_kind(self, kind or default, ("candidates", "intervals"), ax, options)
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What a reader of one estimate should know."""
+        steps = ", ".join(f"{step:.6g}" for step in np.ravel(self.rounding))
+        notes = {
+            f"The sample has ties, so it is taken as rounded to steps of {steps}.": np.any(self.rounding),
+            "The weight has collapsed, so there is no interval.": self.collapsed,
+        }
+        return tuple(note for note, applies in notes.items() if applies)
+
     def _cells(self) -> tuple[str, list[list[str]], list[str]]:
         if precision.is_traced(self) or np.ndim(self.status):
             return f"WeightedEstimate({', '.join(self.names)}; weights of shape {self.weights.shape})", [], []
@@ -110,7 +125,7 @@ class WeightedEstimate(eqx.Module):
         for name, row in zip(self.names, numbers, strict=True):
             table.append([name, *(rounded(number, row[1]) for number in row)])
         heading = f"weighted estimate: {len(self.weights)} candidates, effective number {self.ess:.1f}"
-        return heading, table, ["The weight has collapsed, so there is no interval."] * bool(self.collapsed)
+        return heading, table, list(self.notes)
 
     def __str__(self) -> str:
         return text_table(*self._cells())

@@ -129,7 +129,9 @@ def test_a_posterior_matches_quadrature(answer):
 def test_a_weighted_estimate_matches_its_definition(answer):
     x = FRAME.cost.to_numpy()
     likelihoods = stats.cauchy.pdf(x[:, None], x, 2).prod(0)
-    _, found = answer("weighted costs.csv COST --family cauchy --scale 2 --plot weights.pdf")
+    _, found = answer(
+        "weighted costs.csv COST --family cauchy --scale 2 --candidates single --plot weights.pdf"
+    )
     assert found.estimate.item() == pytest.approx(np.average(x, weights=likelihoods))
     assert Path("weights.pdf").read_bytes().startswith(b"%PDF")
 

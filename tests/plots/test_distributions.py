@@ -49,7 +49,7 @@ def test_each_quantile_line_has_its_share_of_the_data_below(posterior, engel, dr
 
 def test_each_candidate_stands_at_the_height_of_the_likelihood(arms, drawn):
     x, family = arms["control"]["weeks"].to_numpy(), jaxel.families.Exponential()
-    estimate = jaxel.weighted_estimate(x, family)
+    estimate = jaxel.weighted_estimate(x, family, "single")
     ax = estimate.plot(x=x, family=family)
     for label in "likelihood", "weighted candidates":
         rates, heights = drawn(ax, label).get_data()

@@ -39,5 +39,5 @@ def test_a_stoppable_estimate_is_the_plain_one(monkeypatch):
     x = np.random.default_rng(0).standard_cauchy(2000)
     expected = special.softmax(stats.cauchy.logpdf(x[:, None] - x).sum(0)) @ x
     np.testing.assert_allclose(
-        jaxel.weighted_estimate(x, jaxel.families.Cauchy(scale=1.0)).estimate, expected
+        jaxel.weighted_estimate(x, jaxel.families.Cauchy(scale=1.0), "single").estimate, expected
     )

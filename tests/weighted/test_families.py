@@ -81,11 +81,11 @@ def brute_force(matrix, candidates):
 
 
 def test_answers_by_hand():
-    result = jaxel.weighted_estimate([1, 2, 4], Exponential())
+    result = jaxel.weighted_estimate([1, 2, 4], Exponential(), "single")
     np.testing.assert_allclose(result.weights, [0.123198, 0.509969, 0.366833], atol=1e-6)
     np.testing.assert_allclose(result.estimate, 0.469891, atol=1e-6)
     np.testing.assert_allclose(
-        jaxel.weighted_estimate([-1, 0, 3], Cauchy(scale=1.0)).estimate, -4 / 29, rtol=1e-13
+        jaxel.weighted_estimate([-1, 0, 3], Cauchy(scale=1.0), "single").estimate, -4 / 29, rtol=1e-13
     )
 
 
@@ -110,7 +110,7 @@ def test_agreement_with_brute_force_in_any_unit(name):
 def test_the_result_is_a_posterior():
     x, candidates, matrix = problem("cauchy", 200)
     weights, estimate, sd = brute_force(matrix, candidates)
-    result = jaxel.weighted_estimate(x, Cauchy(0.7))
+    result = jaxel.weighted_estimate(x, Cauchy(0.7), "single")
     quantiles = np.quantile(candidates, [0.1, 0.5, 0.9], weights=weights, method="inverted_cdf")
     np.testing.assert_array_equal(result.quantile([0.1, 0.5, 0.9]), quantiles)
     np.testing.assert_array_equal(result.interval(0.8), quantiles[::2])
@@ -141,15 +141,15 @@ def test_a_users_candidates():
 
 def test_the_stored_case_where_every_likelihood_underflows():
     case = HARD["likelihood-weights-underflow"]
-    result = jaxel.weighted_estimate(case["data"]["x"], Cauchy(scale=case["query"]["scale"]))
+    result = jaxel.weighted_estimate(case["data"]["x"], Cauchy(scale=case["query"]["scale"]), "single")
     np.testing.assert_allclose(result.estimate, case["expect"]["estimate"]["value"], rtol=1e-10)
 
 
 def test_modes_so_distant_that_products_overflow():
     x = np.random.default_rng(0).standard_cauchy(40) + np.repeat([0, 1e12], 20)
     weights, _, _ = brute_force(stats.cauchy.logpdf(x[:, None], x), x)
-    np.testing.assert_allclose(jaxel.weighted_estimate(x, Cauchy(1.0)).weights, weights, atol=1e-11)
-    bulk = jaxel.weighted_estimate(np.r_[x[:20], 1e200], Cauchy(1.0))
+    np.testing.assert_allclose(jaxel.weighted_estimate(x, Cauchy(1.0), "single").weights, weights, atol=1e-11)
+    bulk = jaxel.weighted_estimate(np.r_[x[:20], 1e200], Cauchy(1.0), "single")
     np.testing.assert_allclose(
         bulk.estimate, brute_force(stats.cauchy.logpdf(x[:20, None], x[:20]), x[:20])[1]
     )
@@ -159,7 +159,7 @@ def test_pruning_keeps_both_of_two_distant_modes():
     half = np.random.default_rng(0).standard_cauchy(6000) + 500
     x = np.r_[half, 1e-5 - half]
     weights = special.softmax([-np.log1p((x - a) ** 2).sum() for a in x])
-    result = jaxel.weighted_estimate(x, Cauchy(1.0))
+    result = jaxel.weighted_estimate(x, Cauchy(1.0), "single")
     assert 0.4 < weights[:6000].sum() < 0.6
     np.testing.assert_allclose(result.weights, weights, rtol=1e-8, atol=1e-300)
 
@@ -167,7 +167,7 @@ def test_pruning_keeps_both_of_two_distant_modes():
 def test_an_exponential_zero_counts_as_data_but_not_as_a_candidate():
     x = np.array([0, 1.0, 2, 4])
     _, estimate, _ = brute_force(stats.expon.logpdf(x[:, None], scale=x[1:]), 1 / x[1:])
-    np.testing.assert_allclose(jaxel.weighted_estimate(x, Exponential()).estimate, estimate)
+    np.testing.assert_allclose(jaxel.weighted_estimate(x, Exponential(), "single").estimate, estimate)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_an_exponential_zero_counts_as_data_but_not_as_a_candidate():
 )
 def test_a_users_family_finds_its_own_candidates(family, law, single):
     x = np.random.default_rng(0).gamma(3, size=30)
-    result = jaxel.weighted_estimate(x, family)
+    result = jaxel.weighted_estimate(x, family, "single")
     np.testing.assert_allclose(result.candidates, single(x), rtol=1e-10)
     np.testing.assert_allclose(
         result.estimate, brute_force(law(single(x)).logpdf(x[:, None]), single(x))[1], rtol=1e-9
@@ -206,7 +206,7 @@ def test_a_users_infinite_density_leaves_out_its_own_term():
     family = families.FromDensity(lambda x, t: -jnp.log(abs(x - t)) / 2 - abs(x - t))
     gaps = abs(x[:, None] - x) + np.eye(12)
     np.testing.assert_allclose(
-        jaxel.weighted_estimate(x, family).estimate, brute_force(-np.log(gaps) / 2 - gaps, x)[1]
+        jaxel.weighted_estimate(x, family, "single").estimate, brute_force(-np.log(gaps) / 2 - gaps, x)[1]
     )
 
 
@@ -214,7 +214,7 @@ def test_a_users_infinite_density_leaves_out_its_own_term():
 def test_float32_batches_with_a_faulty_sample(name):
     x, candidates, matrix = problem(name, 40)
     family, batch = FAMILIES[name][0](1), jnp.array([x, np.r_[np.nan, x[1:]]])
-    result = jax.jit(jax.vmap(lambda x: jaxel.weighted_estimate(x, family)))(batch)
+    result = jax.jit(jax.vmap(lambda x: jaxel.weighted_estimate(x, family, "single")))(batch)
     assert result.estimate.dtype == jnp.float32
     assert result.status.tolist() == [Status.CONVERGED, Status.NON_FINITE]
     np.testing.assert_allclose(result.estimate, [brute_force(matrix, candidates)[1], np.nan], atol=1e-5)
@@ -237,7 +237,7 @@ def test_gradients_in_the_data_and_the_scale(family, law, shift, x64):
         return sum(brute_force(law.logpdf(moved[:, None], moved, 1 + t), moved - shift * (1 + t))[1:])
 
     def found(t):
-        result = jaxel.weighted_estimate(x + t * move, family(1 + t))
+        result = jaxel.weighted_estimate(x + t * move, family(1 + t), "single")
         return result.estimate + result.sd
 
     np.testing.assert_allclose(
@@ -248,7 +248,7 @@ def test_gradients_in_the_data_and_the_scale(family, law, shift, x64):
 def test_a_users_density_may_close_over_a_traced_value():
     def estimate(shift):
         family = families.FromDensity(lambda x, t: -((x - t - shift) ** 2), 0.0, lambda x: x - shift)
-        return jaxel.weighted_estimate([0.1, 0.5, 0.7], family).estimate
+        return jaxel.weighted_estimate([0.1, 0.5, 0.7], family, "single").estimate
 
     np.testing.assert_allclose(jax.grad(estimate)(2.0), -1, rtol=1e-4)
 
@@ -256,7 +256,7 @@ def test_a_users_density_may_close_over_a_traced_value():
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "gradient"])
 def test_the_matrix_is_never_stored(transform, x64):
     n = 100_000
-    function = jax.jit(transform(lambda x: jaxel.weighted_estimate(x, Cauchy(1.0)).estimate))
+    function = jax.jit(transform(lambda x: jaxel.weighted_estimate(x, Cauchy(1.0), "single").estimate))
     assert function.lower(jnp.zeros(n)).compile().memory_analysis().temp_size_in_bytes < 2000 * n
 
 

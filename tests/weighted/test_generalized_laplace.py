@@ -90,7 +90,7 @@ def test_known_densities(y, skew, cov, shape, expected):
 
 
 def test_the_mode_moves_along_the_skew_for_a_large_shape():
-    candidates = jaxel.weighted_estimate([0.0, 1.0], GeneralizedLaplace(2, 1)).candidates
+    candidates = jaxel.weighted_estimate([0.0, 1.0], GeneralizedLaplace(2, 1), "single").candidates
     np.testing.assert_allclose(candidates, np.array([0, 1]) - 0.7887, atol=1e-4)
 
 
@@ -109,16 +109,20 @@ def test_agreement_with_brute_force_in_any_unit(shape, skew, cov):
     x = GeneralizedLaplace(shape, skew, cov).sample(0, 30)
     weights = special.softmax(own_term_out(x, shape, skew, cov))
     for unit in 2.0**-500, 1, 2.0**500:
-        result = jaxel.weighted_estimate(x * unit, GeneralizedLaplace(shape, skew * unit, cov * unit**2))
+        result = jaxel.weighted_estimate(
+            x * unit, GeneralizedLaplace(shape, skew * unit, cov * unit**2), "single"
+        )
         np.testing.assert_allclose(result.weights, weights, atol=1e-10)
         np.testing.assert_allclose(result.estimate / unit, weights @ x, rtol=1e-9)
 
 
 def test_float32():
     x, family = np.float32(np.random.default_rng(0).normal(size=40)), GeneralizedLaplace(1.7, 0.5)
-    result = jaxel.weighted_estimate(jnp.asarray(x), family)
+    result = jaxel.weighted_estimate(jnp.asarray(x), family, "single")
     assert result.estimate.dtype == jnp.float32
-    np.testing.assert_allclose(result.estimate, jaxel.weighted_estimate(x, family).estimate, atol=1e-4)
+    np.testing.assert_allclose(
+        result.estimate, jaxel.weighted_estimate(x, family, "single").estimate, atol=1e-4
+    )
 
 
 def test_ties_are_scored_at_the_nearest_neighbour_whatever_the_unit():
@@ -129,7 +133,10 @@ def test_ties_are_scored_at_the_nearest_neighbour_whatever_the_unit():
         family = GeneralizedLaplace(0.2, 0.5 * unit, unit**2)
         with pytest.warns(jaxel.TiesWarning):
             results.append(
-                [jaxel.weighted_estimate(data * unit, family).weights for data in (x[:, 0], rounded)]
+                [
+                    jaxel.weighted_estimate(data * unit, family, "single").weights
+                    for data in (x[:, 0], rounded)
+                ]
             )
         np.testing.assert_allclose(results[-1][0], expected, rtol=1e-9)
         np.testing.assert_allclose(results[-1][1], results[0][1], rtol=1e-9)
@@ -140,7 +147,7 @@ def test_location_with_shape_on_a_grid():
     weights = special.softmax(
         np.array([own_term_out(x[:, None], shape, np.zeros(1), np.eye(1)) for shape in shapes]).T.ravel()
     )
-    for candidates in "auto", jaxel.product_grid(x, shapes):
+    for candidates in "single", jaxel.product_grid(x, shapes):
         result = jaxel.weighted_estimate(x, GeneralizedLaplace(shapes), candidates)
         assert result.names == ("location", "shape")
         np.testing.assert_allclose(result.weights, weights, atol=1e-10)
@@ -151,7 +158,9 @@ def test_gradients_in_the_data_and_every_parameter(shape, x64):
     x, move = np.random.default_rng(0).normal(size=(2, 8))
 
     def estimate(t):
-        return jaxel.weighted_estimate(x + t * move, GeneralizedLaplace(shape + t, 0.5 + t, 1 + t)).estimate
+        return jaxel.weighted_estimate(
+            x + t * move, GeneralizedLaplace(shape + t, 0.5 + t, 1 + t), "single"
+        ).estimate
 
     np.testing.assert_allclose(
         jax.jit(jax.grad(estimate))(0.0), (estimate(1e-6) - estimate(-1e-6)) / 2e-6, rtol=1e-6
@@ -170,7 +179,7 @@ def test_gradients_in_the_data_and_every_parameter(shape, x64):
 def test_the_error_matches_a_separate_simulation(shape, skew, cov, n, rmse, x64):
     family = GeneralizedLaplace(shape, skew, cov)
     x = family.sample(0, 60_000)
-    errors = jax.jit(jax.vmap(lambda x: jaxel.weighted_estimate(x, family).estimate))(
+    errors = jax.jit(jax.vmap(lambda x: jaxel.weighted_estimate(x, family, "single").estimate))(
         x.reshape(-1, n, *x.shape[1:])
     )
     np.testing.assert_allclose(

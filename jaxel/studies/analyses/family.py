@@ -11,6 +11,7 @@ from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import Status
 from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Target
 from jaxel.studies.settings import Table, call_with, choice, parse
+from jaxel.weighted.automatic import climbs_to_modes
 from jaxel.weighted.candidates import RULES
 from jaxel.weighted.estimate import parameter_names, weighted_estimate
 from jaxel.weighted.likelihood import checked_sample
@@ -21,7 +22,7 @@ _CANDIDATES_IN_A_SOLVE = 100
 class _FamilySettings(CommonSettings, kw_only=True):
     family: str
     method: str = "weighted"
-    candidates: str = "auto"
+    candidates: str | None = None
     num_candidates: int = 2000
     subset_size: int | None = None
     corrected: bool = True
@@ -41,8 +42,8 @@ class FamilyAnalysis(Analysis):
         self.family = call_with(build, known)
         self.method = choice(settings.method, ["weighted", "mle", "mean", "median"], "method")
         self.options = {key: getattr(settings, key) for key in ("num_candidates", "subset_size", "corrected")}
-        self.options["candidates"] = rule = choice(settings.candidates, RULES, "candidates")
-        if self.method == "weighted" and rule not in ("auto", "single"):
+        self.rule = None if settings.candidates is None else choice(settings.candidates, RULES, "candidates")
+        if self.method == "weighted" and self.rule not in (None, "single"):
             self.cost = 1 + settings.num_candidates // _CANDIDATES_IN_A_SOLVE
         return settings
 
@@ -61,7 +62,10 @@ class FamilyAnalysis(Analysis):
         return (jnp.mean if self.method == "mean" else jnp.median)(x, 0)
 
     def _weighted(self, key: Any, x: Float[AnyArray, "n *d"], target: Target) -> Findings:
-        result, k = weighted_estimate(x, self.family, key=key, **self.options), len(target.names)
+        k = len(target.names)
+        # Unless a config asks for another, a study is of the published estimator, wherever that is usable.
+        rule = self.rule or ("auto" if climbs_to_modes(self.family, x.shape[1:], (k,)) else "single")
+        result = weighted_estimate(x, self.family, rule, key, **self.options)
         # A collapsed posterior is one point: its interval misses, and its estimate still counts.
         lower, upper = jnp.where(result.collapsed, result.estimate, result.interval(self.level).T)
         quantities = {
