@@ -72,7 +72,7 @@ def test_a_posterior_shows_as_a_table(named_posterior):
 
 def test_the_other_results_show_as_tables(arms, engel):
     weeks, relapsed = arms["control"]["weeks"], arms["control"]["relapsed"]
-    _, (name, estimate, *_) = cells(jaxel.weighted_estimate(weeks, jaxel.families.Exponential()))
+    _, (name, estimate, *_) = cells(jaxel.weighted_estimate(weeks, jaxel.families.Exponential(), "single"))
     weights = weeks**-21.0 * np.exp(-weeks.sum() / weeks)
     assert name == "rate"
     assert float(estimate) == pytest.approx(np.average(1 / weeks, weights=weights), abs=1e-4)
