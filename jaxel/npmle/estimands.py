@@ -27,7 +27,7 @@ class Estimand(NamedTuple):
     """Whether some survivor has no one value. That takes traced data: others are refused."""
 
 
-def _values(of: Of, time: Float[AnyArray, " n"]) -> tuple[Float[AnyArray, "n d"], list[str]]:
+def _values(of: Any, time: Float[AnyArray, " n"]) -> tuple[Float[AnyArray, "n d"], list[str]]:
     """Each function of each time, and their names."""
     if not all(map(callable, jax.tree.leaves(of, callable))):
         raise ValueError("of must be a function of an array of times, or a list or dict of such functions")
@@ -80,15 +80,15 @@ def estimand(
     if not is_traced(survivors) and not survivors.any():
         return Estimand(values, names, np.array(False))
 
-    follow_up = numpy.maximum(abs(time).max(), np.finfo(time.dtype).tiny ** 0.5)
+    follow_up = numpy.maximum(numpy.abs(time).max(), np.finfo(time.dtype).tiny ** 0.5)
     just_after = numpy.maximum(rounding_error(ends), 4 * np.finfo(time.dtype).eps * follow_up)
     later = (ends + just_after)[:, None] + follow_up * _LATER.astype(time.dtype)
     with np.errstate(all="ignore"):
         beyond = _values(of, later.ravel())[0].reshape(*later.shape, -1)
         numpy = numpy_for(beyond, survivors)
         size = numpy.maximum(abs(numpy.nan_to_num(values, posinf=0, neginf=0)).max(0), abs(beyond[:, 0]))
-        is_constant = (abs(beyond - beyond[:, :1]) <= rounding_error(size)[:, None]).all(1)
-    varies = ~is_constant & survivors.any(1)[:, None]
+        is_constant = (numpy.abs(beyond - beyond[:, :1]) <= rounding_error(size)[:, None]).all(1)
+    varies: Any = ~is_constant & survivors.any(1)[:, None]
     if not is_traced(varies) and varies.any():
         group = min(np.flatnonzero(varies.any(1)), key=lambda group: ends[group])
         raise ValueError(

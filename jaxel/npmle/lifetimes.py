@@ -28,7 +28,8 @@ class Lifetimes(NamedTuple):
 def rounding_error(time: Float[AnyArray, "..."]) -> Float[AnyArray, "..."]:
     """Times this close are the same time. Different whole numbers never are."""
     relative = max(_ROUNDING_ERROR, 8 * float(np.finfo(time.dtype).eps))
-    return numpy_for(time).minimum(relative * abs(time), 0.5)
+    numpy = numpy_for(time)
+    return numpy.minimum(relative * numpy.abs(time), 0.5)
 
 
 def _with_ties_restored(time: Float[AnyArray, " n"]) -> Float[AnyArray, " n"]:

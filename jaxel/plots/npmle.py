@@ -42,14 +42,9 @@ def survival(
     colour = one.step(times, heights, where="post", label=label)[0].get_color()
     if band is not None:
         starts, ends = band
-        one.fill_between(
-            np.maximum(starts, times[0]),
-            *np.vstack([ends[:-1], ends[-2]]).T,
-            step="post",
-            color=colour,
-            alpha=0.15,
-            linewidth=0,
-        )
+        lower, upper = np.vstack([ends[:-1], ends[-2]]).T  # The band stops with the follow-up.
+        starts = np.maximum(starts, times[0])
+        one.fill_between(starts, lower, upper, step="post", color=colour, alpha=0.15, linewidth=0)
     if len(censored) <= _MOST_TICKS:
         one.plot(censored, curve.survival(censored), "|", color=colour, markersize=8)
     one.set_ylim(0, 1.03)

@@ -14,7 +14,7 @@ _SMALLEST_ESS = 5
 _SMALLEST_ESS_OF_A_SCALAR = 1.05
 
 
-def squared_totals(rows: Float[AnyArray, "m *p"], weights: Float[AnyArray, " m"]) -> Float[AnyArray, ""]:
+def squared_totals(rows: Float[AnyArray, "m *p"], weights: Float[AnyArray, " m"]) -> Any:
     """The sum, over distinct rows, of the square of each one's total weight."""
     numpy, rows = numpy_for(rows, weights), rows.reshape(len(rows), -1)
     order = numpy.lexsort(rows.T)

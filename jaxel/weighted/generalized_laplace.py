@@ -72,7 +72,7 @@ class GeneralizedLaplace(Family):
         return self.shape if self._estimates_shape else None
 
     def at_shape(self, shape: Array) -> "GeneralizedLaplace":
-        return _AtCandidateShape(shape, self.skew, self.cov)
+        return _AtCandidateShape(shape, self.skew, self.cov)  # type: ignore[call-arg]
 
     def unknowns(self, row_shape: Shape) -> dict[str, Shape]:
         d = math.prod(row_shape)

@@ -44,7 +44,7 @@ def _has_binary_response(x: Sample, family: Family, theta: Array) -> Bool[Array,
     def is_response(j: Array) -> Array:
         both = (columns.at[:, j].set(value).reshape(x.shape) for value in (0, 1))
         total = sum(jnp.exp(family.log_terms(rows, theta)) for rows in both)
-        return ((columns[:, j] * (1 - columns[:, j]) == 0) & (abs(total - 1) < _ROUNDING_IN_ALL)).all()
+        return ((columns[:, j] * (1 - columns[:, j]) == 0) & (jnp.abs(total - 1) < _ROUNDING_IN_ALL)).all()
 
     return lax.map(is_response, jnp.arange(columns.shape[1])).any()
 

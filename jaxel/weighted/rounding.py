@@ -33,7 +33,7 @@ _SAME_GAP = 1.01
 _LOG_SCALE_SPREAD = 3
 
 
-def rounding_width(x: Float[AnyArray, "n *d"], family: Family) -> Float[AnyArray, "*d"]:
+def rounding_width(x: Float[AnyArray, "n *d"], family: Family) -> Any:
     """The step to which each coordinate was rounded, or 0 if it has too few ties to matter.
 
     That is the smallest gap between distinct values. A gap that occurs only once may be chance, and counts as
