@@ -88,7 +88,7 @@ def estimand(
         numpy = numpy_for(beyond, survivors)
         size = numpy.maximum(abs(numpy.nan_to_num(values, posinf=0, neginf=0)).max(0), abs(beyond[:, 0]))
         is_constant = (numpy.abs(beyond - beyond[:, :1]) <= rounding_error(size)[:, None]).all(1)
-    varies: Any = ~is_constant & survivors.any(1)[:, None]
+    varies = ~is_constant & numpy.any(survivors, 1)[:, None]
     if not is_traced(varies) and varies.any():
         group = min(np.flatnonzero(varies.any(1)), key=lambda group: ends[group])
         raise ValueError(
@@ -96,5 +96,7 @@ def estimand(
             f"varies beyond it, so the data do not identify {names[varies[group].argmax()]!r}. Restrict the "
             f"function, as in lambda t: jnp.minimum(t, {ends[group]:.6g})"
         )
-    values = numpy.where(survivors.any(0)[:, None], numpy.asarray(beyond)[survivors.argmax(0), 0], values)
+    values = numpy.where(
+        numpy.any(survivors, 0)[:, None], numpy.asarray(beyond)[survivors.argmax(0), 0], values
+    )
     return Estimand(values, names, varies.any())

@@ -1,6 +1,7 @@
 """Whether enough distinct candidates carry the weight to say anything about uncertainty."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
