@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from jaxel.runtime.forks import refuse_if_forked
 from jaxel.runtime.limits import check_memory
 from jaxel.runtime.mappings import release_code_if_crowded
 
@@ -29,6 +30,7 @@ _ON_HOST = (np.ndarray, np.generic, int, float)
 @contextlib.contextmanager
 def float64_scope() -> Iterator[None]:
     """Computes at once and in float64, even inside a caller's `jit`. Each thread must enter its own."""
+    refuse_if_forked()
     release_code_if_crowded()
     with jax.enable_x64(True), jax.core.eval_context(), _rank_promotion(), _dtype_promotion():
         yield
