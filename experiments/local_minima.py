@@ -31,7 +31,7 @@ def main() -> None:
     for n, draw, _ in itertools.product([16, 32, 64, 256], DESIGNS.values(), range(100)):
         x, errors = draw(n)
         y = x + errors
-        fit = jaxel.fit(jaxel.models.regression("y ~ x", {"x": x, "y": y}))
+        fit = jaxel.fit(jaxel.models.regression("y ~ x", {"x": x, "y": y}), calibration="chi2")
         missed["interval ends"] += [
             scanned(x, y, end) < stats.chi2.ppf(0.95, 1) - 1e-3 for end in fit.confint("x")
         ]

@@ -72,7 +72,7 @@ def posterior_and_sampling(quick: bool) -> Figure:
 def regions(quick: bool) -> Figure:
     """EL regions lean with the data's skew, where Hotelling's ellipses cannot."""
     households = jaxel.datasets.engel().sample(25, random_state=1857)
-    fit = jaxel.fit(jaxel.models.mean(households[["income", "foodexp"]]))
+    fit = jaxel.fit(jaxel.models.mean(households[["income", "foodexp"]]), calibration="chi2")
     figure, ax = pyplot.subplots(figsize=(6, 4.5), layout="constrained")
     jaxel.plots.region(fit, levels=[0.95] if quick else [0.5, 0.9, 0.99], ax=ax)
     return figure

@@ -79,22 +79,6 @@ def repeat(step: Callable[[Any, State], State], state: State, times: int, traced
     return state
 
 
-def if_needed(condition: Any, work: Callable[[Any], State], argument: Any, otherwise: State) -> State:
-    """`work(argument)` if the condition holds. Untraced, work that is not needed is not even compiled.
-
-    Under `vmap` it is skipped unless some problem needs it.
-    """
-    if not is_traced(condition):
-        return work(argument) if condition else otherwise
-
-    def once(state: tuple[Any, State]) -> tuple[Any, State]:
-        # Unless the work depends on the loop's state, XLA moves it out of the loop and always does it.
-        result = work(lax.optimization_barrier((state[0], argument))[1])
-        return jnp.array(False), jax.tree.map(lambda new, old: new.astype(old.dtype), result, state[1])
-
-    return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
-
-
 def on_host(arrays: State) -> State:
     """As NumPy unless they are traced, so that small steps with them compile nothing."""
     return arrays if is_traced(arrays) else jax.device_get(arrays)

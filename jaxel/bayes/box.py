@@ -6,6 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxel.dual.basis import product
+
 
 class _Gaps(NamedTuple):
     """From the anchor to each bound. Where there is no bound, the gap is 1 and its share is 0."""
@@ -39,6 +41,9 @@ class Box(eqx.Module):
         lower, upper = bounds
         margin = jnp.minimum(margin, (upper - lower) / 4)
         return cls(lower, upper, jnp.clip(theta, lower + margin, upper - margin))
+
+    def contains(self, theta: Float[Array, " p"]) -> Bool[Array, ""]:
+        return ((theta > self.lower) & (theta < self.upper)).all()
 
     def _gaps(self) -> _Gaps:
         farthest = jnp.finfo(self.anchor.dtype).max ** 0.5  # Beyond this, a gap's reciprocal may underflow.
@@ -84,3 +89,21 @@ class Box(eqx.Module):
             gaps.has_upper, self.upper - theta, -offset, gaps.above
         )
         return jnp.where(gaps.bounded, log_odds / gaps.rate, theta)
+
+
+class ShearedBox(Box):
+    """A box for `unshear @ θ`, such as two groups' means when θ is one of them and their difference."""
+
+    shear: Float[Array, "p p"]
+    """Its determinant is 1."""
+    unshear: Float[Array, "p p"]
+
+    def contains(self, theta: Float[Array, " p"]) -> Bool[Array, ""]:
+        return super().contains(product(self.unshear, theta))
+
+    def constrain(self, free: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
+        inner, log_slopes = super().constrain(free)
+        return product(self.shear, inner), log_slopes
+
+    def unconstrain(self, theta: Float[Array, " p"]) -> Float[Array, " p"]:
+        return super().unconstrain(product(self.unshear, theta))

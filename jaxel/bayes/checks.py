@@ -6,17 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxel.bayes.declining import check_informative
 from jaxel.bayes.posterior import MixingWarning, Posterior
 from jaxel.bayes.start import Start
 from jaxel.bayes.tails import levels_off
 from jaxel.runtime.checks import check_finite
 from jaxel.runtime.precision import is_traced
-from jaxel.runtime.status import NumericalError, Status, first_verdict
+from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT, NumericalError, Status, first_verdict
 
 _FEWEST_MOVES = 0.02  # As a share of a chain's transitions.
-_LARGEST_RHAT = 1.05
 _SMALLEST_ESS = 100
-_LARGEST_PARETO_K = 0.7
 _MOST_FAILURES = 0.01
 
 
@@ -39,6 +38,7 @@ def _explain_moments(start: Start) -> None:
         raise ValueError(
             f"every moment is zero at {where}: the data do not vary, so the posterior is that point"
         )
+    check_informative(start)
     if not start.identified:
         raise ValueError(
             "the moments do not identify every parameter, so the posterior is improper: add moments, remove "
@@ -55,6 +55,7 @@ def check_start(start: Start) -> Any:
     if traced:
         faults = [
             (~start.estimate.varies.any(), Status.NON_FINITE),
+            ((informative := check_informative(start)) != Status.CONVERGED, informative),
             (~start.identified | level.any(), Status.IMPROPER),
         ]
         return first_verdict(faults, Status.CONVERGED)
@@ -87,9 +88,9 @@ def check_feasible(start: Start, log_densities: Any, status: Any) -> Any:
 
 
 def check_mixing(posterior: Posterior) -> None:
-    ess, complaints = posterior.ess.min(), []
+    ess, complaints = np.nanmin(posterior.ess), []
     if posterior.pareto_k is not None:
-        if ess < _SMALLEST_ESS or posterior.pareto_k > _LARGEST_PARETO_K:
+        if ess < _SMALLEST_ESS or posterior.pareto_k > LARGEST_PARETO_K:
             advice = (
                 "Try sampler='amis', which adapts"
                 if posterior.sampler == "prior"
@@ -105,10 +106,10 @@ def check_mixing(posterior: Posterior) -> None:
                 f"chain {moves.argmin()} did not move: it changed in {moves.min():.1%} of its transitions. "
                 "The posterior may be a single point or improper; check the moments and the prior"
             )
-        if not (posterior.rhat.max() <= _LARGEST_RHAT and ess >= _SMALLEST_ESS):
+        if not (np.nanmax(posterior.rhat) <= LARGEST_RHAT and ess >= _SMALLEST_ESS):
             other = "nuts" if posterior.sampler == "hmc" else "amis"
             complaints.append(
-                f"the chains have not mixed: R-hat {posterior.rhat.max():.3f}, ESS {ess:.0f}. "
+                f"the chains have not mixed: R-hat {np.nanmax(posterior.rhat):.3f}, ESS {ess:.0f}. "
                 f"Raise draws and warmup, or try sampler={other!r}; if neither helps, narrow the prior"
             )
     if posterior.solver_failures > _MOST_FAILURES * posterior.draws[..., 0].size:

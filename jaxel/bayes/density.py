@@ -78,7 +78,7 @@ class Target(eqx.Module):
 
     def standardise(self, theta: Float[Array, " p"]) -> Float[Array, " p"]:
         """The inverse of `constrain`, or NaN outside the box."""
-        inside = ((theta > self.box.lower) & (theta < self.box.upper)).all()
+        inside = self.box.contains(theta)
         return jnp.where(inside, self.unscale @ (self.box.unconstrain(theta) - self.centre), jnp.nan)
 
     def _log_volume(self, log_slopes: Float[Array, " p"]) -> Float[Array, ""]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Bool, Float
 
-from jaxel.bayes.batch import if_needed, log_densities, repeat
+from jaxel.bayes.batch import log_densities, repeat
 from jaxel.bayes.checks import check_feasible, check_start
 from jaxel.bayes.density import Target
 from jaxel.bayes.evidence import log_uniform
@@ -21,6 +21,7 @@ from jaxel.dual.methods import Method, as_method
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model, check_is_model
 from jaxel.runtime import precision
+from jaxel.runtime.batches import if_needed
 from jaxel.runtime.checks import check_level
 from jaxel.runtime.precision import AnyArray, numpy_for
 from jaxel.runtime.status import Status

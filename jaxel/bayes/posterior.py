@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxel.bayes import evidence
-from jaxel.bayes.batch import if_needed
 from jaxel.bayes.density import Target
 from jaxel.bayes.importance import Weighted
 from jaxel.bayes.prior import Prior
@@ -18,6 +17,7 @@ from jaxel.bayes.ties import cells_of
 from jaxel.models import views
 from jaxel.plots.tables import html_table
 from jaxel.runtime import precision
+from jaxel.runtime.batches import if_needed
 from jaxel.runtime.checks import check_level, suggestion
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 
@@ -106,7 +106,9 @@ class Posterior:
     @property
     def ess_tail(self) -> Float[AnyArray, " p"]:
         """The effective sample size of the 5% and 95% quantiles. For a weighted sampler, `ess`."""
-        return self.ess if self.pareto_k is not None else precision.call(_tail_ess, self.draws)
+        if self.pareto_k is not None:
+            return self.ess
+        return precision.call(_tail_ess, self.draws) + 0 * self.ess  # NaN for a declined parameter.
 
     def quantile(self, probability: Any) -> Float[AnyArray, "..."]:
         """Of each parameter. Several probabilities add a last axis."""
@@ -130,7 +132,8 @@ class Posterior:
             raise ValueError(f"unknown method {method!r}: {suggestion(str(method), _ESTIMATORS)}")
         if self._trace is None or self.draws.ndim > 3:
             raise ValueError(
-                "a robust posterior has no marginal likelihood, and a batch gives it only inside vmap"
+                "a robust posterior has no marginal likelihood, nor has one of data that do not vary in "
+                "every direction, and a batch gives it only inside vmap"
             )
         self._trace.target.prior.require_proper(self.names, "the marginal likelihood")
 
@@ -219,7 +222,7 @@ class Posterior:
     def _has_table(self) -> bool:
         if is_traced(self.draws) or self.draws.ndim > 3:
             return False
-        return bool(np.isfinite(np.asarray(self.draws)).all())
+        return bool(np.isfinite(np.asarray(self.draws)).any())
 
     def _rounded(self) -> tuple["pd.DataFrame", str]:
         """The summary as text, and a line about the sampler."""
@@ -227,6 +230,8 @@ class Posterior:
         summary = self.summary().rename(columns={"lower": "2.5%", "upper": "97.5%"})
 
         def as_text(row: "pd.Series") -> "pd.Series":
+            if math.isnan(row["sd"]):
+                return type(row)(dict.fromkeys(row.index, "-"))
             decimals = max(0, 2 - math.floor(math.log10(row["sd"] or 1)))  # Three digits of the sd.
             number = f"{{:.{decimals}f}}" if decimals < 10 and row["sd"] < 1e9 else "{:.4g}"
             forms = {"ess": "{:.0f}", "ess_tail": "{:.0f}", "rhat": "{:.3f}", "pareto_k": "{:.2f}"}

@@ -13,13 +13,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxel.bayes import evidence, importance
-from jaxel.bayes.batch import if_needed, on_host
+from jaxel.bayes.batch import on_host
 from jaxel.bayes.draws import Draws, described
 from jaxel.bayes.mixture import Mixture, adapt_and_draw, mixture_of
 from jaxel.bayes.scouts import Scouts, send_scouts
 from jaxel.bayes.start import Start
 from jaxel.dual.methods import Augmentation
-from jaxel.runtime.batches import choose
+from jaxel.runtime.batches import choose, if_needed
 from jaxel.runtime.precision import is_traced, numpy_for
 from jaxel.runtime.status import Status
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxel.bayes.checks import check_mixing
+from jaxel.bayes.declining import Declined, on_plane
 from jaxel.bayes.kernels import KERNELS
 from jaxel.bayes.posterior import Posterior
 from jaxel.bayes.prior import Prior, as_prior
@@ -20,6 +21,7 @@ from jaxel.models.model import Model, check_is_model
 from jaxel.runtime import precision
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.limits import check_memory
+from jaxel.runtime.status import Status
 
 SAMPLERS = ("auto", "hmc", "nuts", "independence", "random_walk", "amis", "prior")
 
@@ -85,12 +87,22 @@ def _draw(model: Model, prior: Any, method: Method, plan: Plan, key: Any) -> Pos
 
     if precision.is_traced(model, parsed, key):
         return precision.call(run, model, parsed, key)
-    with precision.float64_scope(), plan.meter:
+
+    def at_once(model: Model, prior: Prior) -> Posterior:
         posterior = precision.to_numpy(
-            run(precision.cast(model, np.float64), precision.cast(parsed, np.float64), key)
+            run(precision.cast(model, np.float64), precision.cast(prior, np.float64), key)
         )
+        return dataclasses.replace(posterior, notes=model.notes)
+
+    with precision.float64_scope(), plan.meter:
+        try:
+            posterior = at_once(model, parsed)
+        except Declined as declined:
+            if declined.status != Status.NO_VARIATION:
+                raise
+            posterior = on_plane(model, parsed, at_once)
     check_mixing(posterior)
-    return dataclasses.replace(posterior, rows_dropped=int(model.rows_dropped), notes=model.notes)
+    return dataclasses.replace(posterior, rows_dropped=int(model.rows_dropped))
 
 
 def sample(
@@ -109,7 +121,8 @@ def sample(
 
     It finds a feasible start, the posterior's scale and a step size by itself. It then looks far away for
     mass that the draws missed, and if there is any, draws again with it. Eager calls use float64. Under `jit`
-    and `vmap`, a failure gives NaN draws and a status.
+    and `vmap`, a failure gives NaN draws and a status. A parameter that `fit` would decline has NaN draws and
+    a line in `notes`.
 
     Args:
         model: A `Model`, smooth or not.

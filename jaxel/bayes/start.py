@@ -9,13 +9,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxel.bayes.box import Box
+from jaxel.bayes.box import Box, ShearedBox
 from jaxel.bayes.density import NEEDS_CARE, Target
 from jaxel.bayes.prior import Prior
 from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Method
 from jaxel.inference.estimate import is_smooth
 from jaxel.models.estimate import FirstEstimate, first_estimate, inverse_root
+from jaxel.models.group_means import combination, has_group_means, reparametrised
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model
 from jaxel.models.smoothing import smoothed_estimate
@@ -59,6 +60,30 @@ class _Search(NamedTuple):
     rounds: Int[Array, ""]
 
 
+def _box_for(model: Model, bounds: Float[Array, "2 p"], estimate: FirstEstimate) -> tuple[Box, Array, Array]:
+    """The box, the free point at its anchor, and the moments' sensitivity to the free coordinates there."""
+
+    def around(bounds: Array, centre: Array, sensitivity: Array) -> Box:
+        errors = jnp.linalg.norm(inverse_root(sensitivity)[0], axis=1)
+        return Box.around(bounds, centre, jnp.where(errors > 0, errors / 2, 1))
+
+    if not has_group_means(model):
+        box = around(bounds, estimate.params, estimate.sensitivity)
+        return box, box.unconstrain(box.anchor), estimate.sensitivity
+    # The density need not fall to 0 where a group's mean leaves the support, so that wall is mapped away.
+    identity = jnp.eye(len(model.names), dtype=estimate.params.dtype)
+    shear, of_means = combination(model, identity.dtype), reparametrised(model, identity.dtype)
+    sheared = (shear != identity).any(1) & (bounds == model.bounds).all(0)  # Unless the prior has walls.
+    shear = jnp.where(sheared[:, None], shear, identity)
+    unshear, sensitivity = jnp.linalg.inv(shear), estimate.sensitivity @ shear
+    box = around(jnp.where(sheared, of_means.bounds, bounds), unshear @ estimate.params, sensitivity)
+    return (
+        ShearedBox(box.lower, box.upper, box.anchor, shear, unshear),
+        box.unconstrain(box.anchor),
+        sensitivity,
+    )
+
+
 def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> Start:
     """Scales by the sandwich covariance and the prior's curvature, and says whether they pin θ down."""
     bounds = prior.narrowed(model.bounds)
@@ -67,9 +92,7 @@ def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> S
     else:
         confined = model.within(bounds)
         estimate = smoothed_estimate(confined, confined.start, move=not model.traits.init_is_estimate)
-    errors = jnp.linalg.norm(inverse_root(estimate.sensitivity)[0], axis=1)
-    box = Box.around(bounds, estimate.params, jnp.where(errors > 0, errors / 2, 1))
-    centre = box.unconstrain(box.anchor)
+    box, centre, sensitivity = _box_for(model, bounds, estimate)
 
     def log_prior(free: Array) -> Array:
         theta, log_slopes = box.constrain(free)
@@ -79,7 +102,7 @@ def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> S
     units = jnp.sqrt(jnp.where(curvature.diagonal() == 0, 1, abs(curvature.diagonal())))
     bends, directions = jnp.linalg.eigh(curvature / jnp.outer(units, units))
     prior_root = jnp.sqrt(abs(bends))[:, None] * directions.T * units
-    precision_root = jnp.vstack([estimate.sensitivity, prior_root])
+    precision_root = jnp.vstack([sensitivity, prior_root])
     scale, exists = inverse_root(precision_root)
     unscale = (precision_root @ scale).T @ precision_root
     target = Target(model, prior, method, box, centre, scale, unscale, careful)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxel.models.model import Model
-from jaxel.models.quantiles import _Below
+from jaxel.models.quantiles import is_quantile, levels_of
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 
@@ -86,9 +86,9 @@ class _InCells(eqx.Module):
 
 def with_cells(model: Model) -> Model:
     """For `models.quantile` of data that may be tied, the model with cells. Any other is unchanged."""
-    if not isinstance(model.moments.rest, _Below):
+    if not is_quantile(model):
         return model
-    observed, level = model.observations, model.moments.arrays.level
+    observed, level = model.observations, levels_of(model)
     counts = np.ones(len(model.data)) if observed.counts is None else observed.counts
     cells = Cells.of(model.data, counts, level)
     if not is_traced(cells) and (cells.left == cells.right).all():

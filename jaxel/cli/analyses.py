@@ -70,7 +70,12 @@ def _describe(choice: ModelChoice, model: "jaxel.Model") -> tuple[dict[str, Any]
 
 
 def _test_facts(test: "jaxel.HypothesisTest") -> dict[str, Any]:
-    return {"statistic": test.statistic, "df": test.df, "p_value": test.p_value}
+    return {
+        "statistic": test.statistic,
+        "df": test.df,
+        "p_value": test.p_value,
+        "chi2_p_value": test.chi2_p_value,
+    }
 
 
 def fit(
@@ -78,7 +83,7 @@ def fit(
     choice: ModelChoice,
     output: Output,
     method: Annotated[str, of_method(f"{_METHODS}, regularized, extended or gmm.", "NAME")] = "el",
-    calibration: Annotated[str, of_method("chi2, f, bartlett or bootstrap.", "NAME")] = "chi2",
+    calibration: Annotated[str, of_method("auto, chi2, f, bartlett or bootstrap.", "NAME")] = "auto",
     test: Annotated[list[str] | None, of_method('Such as "a = b = 0". Repeatable.', "HYPOTHESIS")] = None,
     resamples: Annotated[int, of_method("For the bootstrap.", "N")] = 1999,
     seed: Seed = 0,
@@ -101,10 +106,11 @@ def fit(
         startup.hurry_fit(len(table) * len(model.names) ** 2 if is_light else float("inf"))
         reference: dict[str, Any] = {"calibration": calibration, "resamples": resamples, "key": seed}
         with rows_as_in_file(table):
-            fitted = jaxel.fit(model, method)
+            fitted = jaxel.fit(model, method, calibration if calibration.lower() == "auto" else "chi2")
         parameters = fitted.summary(output.level, **reference)
         facts, notes = _describe(choice, model)
-        facts |= {"method": method, "calibration": calibration}
+        facts |= {"method": method, "calibration": calibration, "notes": list(fitted.notes)}
+        notes += fitted.notes
         if fitted._fitted.objective.overidentified:
             facts["overidentification"] = _test_facts(overidentification := fitted.overidentification)
             notes.append(f"Over-identification: {overidentification}")
@@ -161,6 +167,8 @@ def sample(
         facts |= {"method": method, "sampler": posterior.sampler, "chains": chains, "draws": draws, **faults}
         counted = "".join(f", {count} {name.replace('_', ' ')}" for name, count in faults.items() if count)
         notes.append(f"{posterior.sampler}: {chains} chains of {draws} draws{counted}")
+        facts["notes"] = list(posterior.notes)
+        notes += posterior.notes
         title = f"{method} posterior of {choice.formula}"
         return Result(title, table, parameters, facts, notes, lambda: posterior.plot(level=output.level))
 
@@ -178,7 +186,9 @@ def weighted(
             "cauchy, exponential, gamma, generalized_laplace, laplace, logistic, normal or student_t.", "NAME"
         ),
     ],
-    candidates: Annotated[str, of_method("single, subsets, leave_one_out or bootstrap.", "NAME")] = "auto",
+    candidates: Annotated[
+        str, of_method("auto, single, subsets, leave_one_out or bootstrap.", "NAME")
+    ] = "auto",
     num_candidates: Annotated[int, of_method("How many random ones to make.", "N")] = 2000,
     seed: Seed = 0,
 ) -> None:
@@ -204,7 +214,10 @@ def weighted(
         values = np.column_stack([found.estimate, found.sd, found.interval(output.level).reshape(-1, 2)])
         parameters = pd.DataFrame(values, list(found.names), ["estimate", "sd", "lower", "upper"])
         facts = {"column": column, "family": family, "candidates": len(found.weights), "ess": found.ess}
-        notes = [f"{len(found.weights)} candidates, with an effective number of {found.ess:.1f}"]
+        notes = [
+            f"{len(found.weights)} candidates, with an effective number of {found.ess:.1f}",
+            *found.notes,
+        ]
         title = f"{family} weighted estimate of {column}"
         return Result(
             title, table, parameters, facts, notes, lambda: found.plot(x=x, family=law, level=output.level)

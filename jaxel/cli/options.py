@@ -54,8 +54,9 @@ class Source:
     encoding: Annotated[str | None, of_file("If not UTF-8, UTF-16 or cp1252.", "NAME")] = None
 
     def read_options(self) -> ReadOptions:
-        given = {name: getattr(self, name) for name in ReadOptions.__struct_fields__}
-        return ReadOptions(**given | {name: tuple(given[name] or ()) for name in ("labels", "numbers", "na")})
+        given: dict[str, Any] = {name: getattr(self, name) for name in ReadOptions.__struct_fields__}
+        given |= {name: tuple(given[name] or ()) for name in ("labels", "numbers", "na")}
+        return ReadOptions(**given)
 
 
 @dataclasses.dataclass(frozen=True)

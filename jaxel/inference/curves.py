@@ -9,7 +9,7 @@ from jaxel.inference.calibration import Fisher
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.intervals import intervals, pieces, wald_rays
-from jaxel.inference.testing import contrast_loadings
+from jaxel.inference.judges import contrast_loadings, judge_for
 from jaxel.models.data import as_vector
 from jaxel.runtime.checks import check_level
 from jaxel.runtime.precision import AnyArray, is_traced
@@ -62,6 +62,7 @@ def profile(
     if len(contrasts.lhs) != 1:
         raise ValueError(f"a profile is of one parameter or function, not {len(contrasts.lhs)}; name one")
     ends, in_pieces, status = intervals(fitted, contrasts, level, calibration)
+    fitted.check_testable(status, contrasts)
     fitted.check(status, lambda _: "the interval was not found")
     accepted = (
         pieces(fitted, contrasts, level, calibration, robust=False)
@@ -76,7 +77,7 @@ def profile(
     values = np.asarray(as_vector(values, "values"), float)
     lhs = np.broadcast_to(contrasts.lhs, (len(values), *contrasts.lhs.shape))
     statistic = fitted.ask(lhs, contrasts, values[:, None], np.inf, is_test=True).statistic
-    critical = fitted.reference(calibration, contrasts).critical(1 - level, 1)
+    (critical,) = judge_for(fitted, calibration, contrasts, jointly=False).critical(1 - level)
     return Profile(values, np.asarray(statistic), float(estimate), float(critical), accepted, is_step)
 
 
@@ -84,5 +85,6 @@ def ellipse(fitted: Fitted, contrasts: Contrasts, level: float, points: int) -> 
     check_level(level)
     centre, rays = wald_rays(fitted, contrasts, points)
     # The sandwich divides by n, and Hotelling's covariance by n - 1.
-    critical = Fisher(fitted.size, 2).critical(1 - level, 2) * fitted.size / (fitted.size - 1)
+    size = fitted.size
+    critical = Fisher(size, 2).critical(1 - level, 2) * size / (size - 1)
     return centre + rays * critical**0.5

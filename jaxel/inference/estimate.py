@@ -17,7 +17,8 @@ from jaxel.dual.newton import RUNNING, UNDECIDED
 from jaxel.inference.chart import Chart
 from jaxel.inference.objective import GMM, Effort, Estimate, Extended, FitMethod, Objective
 from jaxel.inference.path import Path, Trail, follow
-from jaxel.models.estimate import FirstEstimate, first_estimate, linearise_at
+from jaxel.inference.untestable import silent_units
+from jaxel.models.estimate import FirstEstimate, first_estimate, inverse_root, linearise_at
 from jaxel.models.jumps import jumps_near, may_jump
 from jaxel.models.model import Model
 from jaxel.models.smoothing import smoothed_estimate
@@ -136,7 +137,15 @@ def _verdict(model: Model, first: FirstEstimate, status: Array, effort: Effort) 
         beside = model.confine(first.params + product(first.scale, shares))[0]
 
         def gains_rank() -> Array:
-            return linearise_at(model, beside).estimate.varies.sum() > first.varies.sum()
+            gains = linearise_at(model, beside).estimate.varies.sum() > first.varies.sum()
+            if not model.clustered:
+                return gains
+            # A cluster that is fitted exactly leaves 0 only by the model's curvature. `untestable` judges it.
+            others = ~silent_units(model, first.params, first.varies)
+            return gains & (
+                ~others.any()
+                | (inverse_root(model.rows(beside).g * others[:, None])[1].sum() > first.varies.sum())
+            )
 
         doubt, verdict = when(~first.varies.all(), gains_rank, jnp.array(False)), Status.DEGENERATE
     given = input_status(problem.g, problem.counts)

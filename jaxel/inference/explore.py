@@ -214,6 +214,8 @@ def _after_stage(
     rejects = found.num_crossings > 0
     # A scan that left the hull for good shows that the parameter is well identified.
     doubtful = outwards & query.scan & ~query.is_test & converged & rejects & found.ended_feasible
+    # A scan from afar would stride over a gap so near the estimate, and take it to be closed.
+    doubtful &= ~(found.inside & (found.crossings[jnp.maximum(found.num_crossings - 1, 0)] < FINE_STRIDE))
     accepted = far_test & converged & (found.point.value - objective.estimate.minimum <= query.critical)
     trail = choose(outwards, found, choose(far_test, earlier, _with_half_line(earlier, found)))
     return trail, jnp.where(doubtful | accepted, stage + 1, jnp.int32(_Stage.OUTWARDS))

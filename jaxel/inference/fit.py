@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxel.inference.calibration import known_calibration
 from jaxel.inference.estimate import find_estimate, is_smooth
 from jaxel.inference.fitted import Fitted
 from jaxel.inference.objective import Effort, Estimate, FitMethod, Objective, as_fit_method
@@ -64,16 +65,16 @@ def _explain(model: Model, padded: Model, estimate: Estimate) -> None:
     raise NumericalError(f"{status.message}. The search ended at {where}")
 
 
-def fit_traced(model: Model, method: FitMethod, effort: Effort) -> Fitted:
+def fit_traced(model: Model, method: FitMethod, effort: Effort, calibration: str) -> Fitted:
     if model.traits.smooth is None and not precision.call(may_jump, model):
         model = model.knowing(smooth=True)
     model = model.under(method)
     estimate = precision.call(functools.partial(find_estimate, method=method, effort=effort), model)
     objective = Objective(precision.cast(model, estimate.params.dtype), estimate, method)
-    return Fitted(objective, _total_count(model), model.num_independent_rows, effort)
+    return Fitted(objective, _total_count(model), model.num_independent_rows, calibration, effort)
 
 
-def fit(model: Model, method: str | FitMethod = "el") -> Fit:
+def fit(model: Model, method: str | FitMethod = "el", calibration: str = "auto") -> Fit:
     """Estimates θ. The result gives standard errors, tests, intervals and regions.
 
     With as many moments as parameters, the estimate makes them average 0. With more, it is the best optimum
@@ -83,34 +84,40 @@ def fit(model: Model, method: str | FitMethod = "el") -> Fit:
     Args:
         model: A `Model`, such as those of `jaxel.models`.
         method: Any that `solve` takes, `"gmm"` (two-step), `"iterated_gmm"` or `"extended"`.
+        calibration: For the standard errors, and for every test, interval and region that names no other.
+            `"auto"` corrects for small samples, and declines what the data cannot test. `"chi2"` is the
+            large-sample reference, with the plain sandwich.
 
     Raises:
         ValueError: If there is no estimate, with the reason.
         NumericalError: If the search does not converge.
     """
     check_is_model(model)
-    method = as_fit_method(method)
+    method, calibration = as_fit_method(method), known_calibration(calibration)
     if precision.is_traced(model):
-        return Fit(fit_traced(model, method, Effort.FULL))
+        return Fit(fit_traced(model, method, Effort.FULL, calibration))
     padded = model.under(method).padded()
     if model.traits.smooth is None:
         padded = padded.knowing(smooth=bool(run_one(is_smooth, (padded,))))
     estimate = run_one(find_estimate, (padded,), method=method)
     if int(estimate.status) != Status.CONVERGED:
         _explain(model, padded, estimate)
-    return Fit(Fitted(Objective(padded, estimate, method), _total_count(model), model.num_independent_rows))
+    objective = Objective(padded, estimate, method)
+    return Fit(Fitted(objective, _total_count(model), model.num_independent_rows, calibration))
 
 
-def fit_many(build: Callable[[Any], Model], data: Any, method: str | FitMethod = "el") -> Fit:
+def fit_many(
+    build: Callable[[Any], Model], data: Any, method: str | FitMethod = "el", calibration: str = "auto"
+) -> Fit:
     """Fits `build(data[i])` for every i, as one float64 batch on every core.
 
-    Results gain a leading axis, and tests also give `q_value`. A fit that fails has NaN and a status. The
-    default calibration is `"conservative"`, because chi-square tails are too light for many small samples.
+    Results gain a leading axis, and tests also give `q_value`. A fit that fails has NaN and a status.
 
     Args:
         build: Makes a model from one problem's data. It is traced, so it must use `jax.numpy` on them.
         data: An array or frame with a problem (a gene, say) in each row, or a dict or tuple of arrays.
         method: As for `fit`.
+        calibration: As for `fit`.
     """
     if not callable(build):
         raise ValueError("build must be a function that makes a model from one row of the data")
@@ -121,6 +128,7 @@ def fit_many(build: Callable[[Any], Model], data: Any, method: str | FitMethod =
     if precision.is_traced(data):
         raise ValueError("fit_many cannot be traced; inside jit, use jax.vmap of a function that calls fit")
     count_rows(data)
+    calibration = known_calibration(calibration)
     built: list[Any] = []
 
     def varying_leaves(row: Any) -> list[Any]:
@@ -156,4 +164,6 @@ def fit_many(build: Callable[[Any], Model], data: Any, method: str | FitMethod =
         and len(found := np.unique(estimate.smooth[estimate.status == Status.CONVERGED])) == 1
     ):
         model = model.knowing(smooth=bool(found[0]))
-    return Fit(Fitted(Objective(model, estimate, method), _total_count(model), num_rows, shared=shared))
+    return Fit(
+        Fitted(Objective(model, estimate, method), _total_count(model), num_rows, calibration, shared=shared)
+    )

@@ -1,24 +1,33 @@
 """A fitted model, or a batch of them, and the way to put questions to it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, PyTree
+from jaxtyping import Float, Int, PyTree
 
 from jaxel.dual.divergences import EL
 from jaxel.inference.bootstrap import resample
-from jaxel.inference.calibration import CALIBRATIONS, ChiSquare, Fisher, Reference, Resampled, bartlett_factor
+from jaxel.inference.calibration import (
+    ChiSquare,
+    Fisher,
+    Reference,
+    Resampled,
+    bartlett_factor,
+    known_calibration,
+)
 from jaxel.inference.explore import Query
 from jaxel.inference.hypothesis import Contrasts, Layout
 from jaxel.inference.objective import GMM, Effort, Extended, Objective
 from jaxel.inference.profile import Answer, answer_queries
 from jaxel.inference.runner import Each, run_many, run_one, run_shared
+from jaxel.inference.spread import Spread, Spreads, measure_spreads, moments_df, units_used
+from jaxel.models.views import is_mean
 from jaxel.runtime import precision
-from jaxel.runtime.checks import suggestion
-from jaxel.runtime.status import NumericalError, Status
+from jaxel.runtime.status import DECLINED, NumericalError, Status, declining
 
 _QUERIES_AT_ONCE = 16
 _MOST_RESAMPLES = 10**6
@@ -41,6 +50,8 @@ class Fitted:
     total_count: Any
     """The sum of the counts, or None if the independent units are simply `num_rows` rows or clusters."""
     num_rows: int = dataclasses.field(metadata={"static": True})
+    calibration: str = dataclasses.field(metadata={"static": True})
+    """For questions that name none."""
     traced_effort: Effort = dataclasses.field(default=Effort.FULL, metadata={"static": True})
     shared: tuple[bool, ...] | None = dataclasses.field(default=None, metadata={"static": True})
     """In a batch, which of the model's leaves lack the batch axis. None means that all have it."""
@@ -51,6 +62,10 @@ class Fitted:
 
     @property
     def size(self) -> Any:
+        """The number of independent units that the moments use."""
+        model = self.objective.model
+        if not (is_mean(model) and model.has_plain_rows):
+            return self.run(units_used)
         return self.num_rows if self.total_count is None else self.total_count
 
     @property
@@ -93,12 +108,60 @@ class Fitted:
         objective = Objective(model, jax.tree.map(Each, self.objective.estimate), self.objective.method)
         return run_many(core, (objective, *arguments), **settings)
 
+    def each(self, values: Any) -> Any:
+        """For `run`: marks an argument that has the batch's axes, if there are any."""
+        return Each(values) if self.batch else values
+
+    @functools.cached_property
+    def _last_spreads(self) -> dict[Any, Spreads]:
+        return {}
+
+    def spreads(self, lhs: Float[Any, "*batch m k p"] | None = None) -> Spreads:
+        """What the automatic calibration needs for m linear hypotheses. `lhs` may lack the batch's axes."""
+        p, last = self.num_params, self._last_spreads
+        if lhs is None and last:
+            return next(iter(last.values()))
+        lhs = np.zeros((0, 1, p)) if lhs is None else lhs
+        if precision.is_traced(self.objective.estimate.params, lhs):
+            return self.run(measure_spreads, lhs, padded=False)
+        # An interval and its tests, or a table's columns, ask for the same numbers in turn.
+        if (found := last.get(key := (lhs.shape, lhs.tobytes()))) is None:
+            if self.batch:
+                found = self.run(measure_spreads, Each(lhs) if lhs.ndim > 3 else lhs, padded=False)
+            else:  # A table of one shape lets the questions to a model share compiled code.
+                m, k, _ = lhs.shape
+                table = np.concatenate([lhs, np.zeros((max(p - m, 0) * (k == 1), k, p))])
+                found = self.run(measure_spreads, table, padded=True)
+                found = found._replace(each=Spread._make(x[:m] for x in found.each), status=found.status[:m])
+            last.clear()
+            last[key] = found
+        return found
+
+    def declined(self, calibration: Calibration) -> Int[Any, "*batch p"] | None:
+        """For each parameter, `CONVERGED` or why it cannot be tested. None if all plainly can."""
+        estimate, smooth = self.objective.estimate, self.objective.model.traits.smooth
+        if self.calibration_name(calibration) != "auto":
+            return None
+        if smooth and not precision.is_traced(estimate) and estimate.varies.all():
+            return None
+        return self.spreads().parameter_status
+
+    def covariance(self, calibration: Calibration) -> Float[Any, "*batch p p"]:
+        """The sandwich, which the automatic calibration corrects. It is NaN where there is no answer."""
+        estimate = self.objective.estimate
+        if self.calibration_name(calibration) == "auto":
+            cov, known = (spreads := self.spreads()).cov, spreads.parameter_status == Status.CONVERGED
+        else:
+            cov = precision.numpy_for(estimate).einsum("...ik,...jk->...ij", estimate.scale, estimate.scale)
+            known = (estimate.status == Status.CONVERGED)[..., None]
+        return precision.numpy_for(cov).where(known[..., None] & known[..., None, :], cov, np.nan)
+
     def ask(
         self,
         lhs: Float[np.ndarray, "m k p"],
         contrasts: Contrasts,
         target: Float[Any, "m k"],
-        critical: Float[Any, "*batch"],
+        critical: Float[Any, "*batch #m"],
         is_test: bool = False,
         scan: bool = False,
     ) -> Answer:
@@ -108,21 +171,24 @@ class Fitted:
             self.objective.estimate.params, contrasts.function, target, critical
         ):
             numpy = precision.numpy_for(critical)
-            critical = numpy.broadcast_to(numpy.asarray(critical, float)[..., None], (*self.batch, m))
+            critical = numpy.broadcast_to(numpy.asarray(critical, float), (*self.batch, m))
             flags = np.full(m, is_test), np.full(m, scan), np.ones(m, bool)
-            queries = Query._make([lhs, target, Each(critical) if self.batch else critical, *flags])
+            queries = Query._make([lhs, target, self.each(critical), *flags])
             return self.run(answer_queries, queries, contrasts.function)
 
         # Tables of one shape let every test and interval of a model share compiled code.
         size, rows = min(p + p % 2, _QUERIES_AT_ONCE), p if contrasts.function is None else k
+        critical = np.full(m, critical, float)
 
         def table(start: int, stop: int) -> tuple:
             matrices, values, count = np.zeros((size, rows, p)), np.zeros((size, rows)), min(stop, m) - start
             matrices[:count, :k], values[:count, :k] = lhs[start:stop], target[start:stop]
+            limits = np.ones(size)
+            limits[:count] = critical[start:stop]
             flags = np.array([[is_test], [scan], [True]]) & (np.arange(size) < count)
             return (
                 self.objective,
-                Query._make([matrices, values, np.array([float(critical)] * size), *flags]),
+                Query._make([matrices, values, limits, *flags]),
                 contrasts.function,
             )
 
@@ -135,22 +201,36 @@ class Fitted:
         """Raises for the first failure, unless this is a batch or a trace, where the status says it."""
         if not self.batch and not precision.is_traced(status):
             for index, code in enumerate(status.ravel().tolist()):
-                if code not in (Status.CONVERGED, Status.INFEASIBLE):
+                if code not in (Status.CONVERGED, Status.INFEASIBLE, *DECLINED):
                     raise NumericalError(f"{describe(index)}: {Status(code).message}")
 
+    def check_testable(self, status: Any, contrasts: Contrasts) -> None:
+        """As `check`, for questions about the contrasts that were declined."""
+        if self.batch or precision.is_traced(status):
+            return
+        for code in DECLINED:
+            if (status == code).any():
+                involved = contrasts.lhs.any(0) | (contrasts.function is not None)
+                names = np.array(self.objective.model.names)[
+                    involved & (self.spreads().parameter_status == code)
+                ]
+                raise ValueError(declining(names.tolist(), code))
+
     def calibration_name(self, calibration: Calibration) -> str:
-        name = calibration.calibration or ("conservative" if self.shared is not None else "chi2")
-        if str(name).lower() not in CALIBRATIONS:
-            raise ValueError(f"unknown calibration {name!r}: {suggestion(str(name), CALIBRATIONS)}")
-        return name.lower()
+        return known_calibration(calibration.calibration or self.calibration)
 
     def reference(self, calibration: Calibration, contrasts: Contrasts | None) -> Reference:
-        """For the statistic of c(θ), or without `contrasts`, for that of the moments themselves."""
+        """For the statistic of c(θ), or without `contrasts`, for that of the moments themselves.
+
+        The automatic calibration of c(θ) is more than a reference: see `judges`.
+        """
         name, objective = self.calibration_name(calibration), self.objective
         if name == "chi2":
             return ChiSquare()
         if name in ("f", "conservative"):
             return Fisher(self.size, self.rank)
+        if name == "auto":
+            return Fisher(self.run(moments_df) + 1, self.rank)
         objective.model.require_rows(f"the calibration {name!r}")
         if name == "bartlett":
             faults = {

@@ -10,12 +10,14 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxel.inference.calibration import joint_alpha
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
+from jaxel.inference.judges import Judge, contrast_loadings, judge_for
 from jaxel.inference.objective import Objective
 from jaxel.inference.profile import Answer
-from jaxel.inference.testing import contrast_loadings
+from jaxel.inference.testing import combined
 from jaxel.runtime.checks import check_level
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
+from jaxel.runtime.status import Status
 
 _MOST_POINTS = 10**5
 
@@ -43,8 +45,10 @@ def each_entry(contrasts: Contrasts) -> list[Contrasts]:
     ]
 
 
-def _check_spread(fitted: Fitted) -> None:
+def _check_spread(fitted: Fitted, calibration: Calibration) -> None:
     varies = fitted.objective.estimate.varies
+    if fitted.calibration_name(calibration) == "auto":  # It declines each parameter with its own reason.
+        return
     if varies.ndim == 1 and not is_traced(varies) and not varies.any():
         raise ValueError("the data do not vary: every moment is 0 at the estimate, so no interval exists")
 
@@ -52,6 +56,7 @@ def _check_spread(fitted: Fitted) -> None:
 def _both_ways(fitted: Fitted, contrasts: Contrasts, critical: Any, scan: bool = False) -> Answer:
     """For each row of a matrix, or for a function with one value: downwards, then upwards."""
     lhs = contrasts.lhs[:, None].repeat(2, 0)
+    critical = critical if critical.shape[-1] == 1 else critical.repeat(2, -1)
     return fitted.ask(lhs, contrasts, np.array([[-1.0], [1.0]] * len(contrasts.lhs)), critical, scan=scan)
 
 
@@ -60,35 +65,35 @@ def _simultaneous_alpha(objective: Objective, lhs: Array, function: Function | N
     return joint_alpha(contrast_loadings(objective, lhs, function)[1], alpha, jax.random.key(0))
 
 
+def _judged_intervals(
+    fitted: Fitted, contrasts: Contrasts, alpha: Any, calibration: Calibration
+) -> Intervals:
+    judge = judge_for(fitted, calibration, contrasts, jointly=False)
+    answer = _both_ways(fitted, contrasts, judge.critical(alpha))
+    ends, status, returns = (
+        field.reshape(*fitted.batch, -1, 2) for field in (answer.end, answer.status, answer.crossings[..., 1])
+    )
+    in_pieces = ~numpy_for(returns).isnan(returns).all(-1) & (judge.status == Status.CONVERGED)
+    return Intervals(judge.amended(ends, alpha), in_pieces, combined(judge.status[..., None], status))
+
+
 def intervals(
     fitted: Fitted, contrasts: Contrasts, level: float, calibration: Calibration, simultaneous: bool = False
 ) -> Intervals:
     check_level(level)
-    _check_spread(fitted)
+    _check_spread(fitted, calibration)
     if contrasts.function is None and not contrasts.lhs.any(1).all():
         raise ValueError("a contrast involves no parameter")
     alpha: Any = 1 - level
     if simultaneous and len(contrasts.lhs) > 1:
-        alpha = fitted.run(_simultaneous_alpha, *contrasts[:2], np.float64(alpha))
+        alpha = fitted.run(_simultaneous_alpha, *contrasts[:2], numpy_for(alpha).asarray(alpha))[..., None]
     # A matrix goes in one call, unless each row has its own critical value.
     together = contrasts.function is None and fitted.calibration_name(calibration) != "bootstrap"
     parts = [contrasts] if together else each_entry(contrasts)
-    answers = [
-        _both_ways(
-            fitted, part, fitted.reference(calibration, part._replace(lhs=part.lhs[:1])).critical(alpha, 1)
-        )
-        for part in parts
-    ]
-    numpy, axis = numpy_for(answers), len(fitted.batch)
-    answer = (
-        answers[0]
-        if len(answers) == 1
-        else jax.tree.map(lambda *fields: numpy.concatenate(fields, axis), *answers)
-    )
-    ends, status, returns = (
-        field.reshape(*fitted.batch, -1, 2) for field in (answer.end, answer.status, answer.crossings[..., 1])
-    )
-    return Intervals(ends, ~numpy.isnan(returns).all(-1), status)
+    found = [_judged_intervals(fitted, part, alpha, calibration) for part in parts]
+    if len(found) == 1:
+        return found[0]
+    return jax.tree.map(lambda *fields: numpy_for(fields).concatenate(fields, len(fitted.batch)), *found)
 
 
 def pieces(
@@ -102,13 +107,14 @@ def pieces(
         raise ValueError(
             f"a confidence set is for one parameter or function, not {len(contrasts.lhs)}; name one"
         )
-    _check_spread(fitted)
-    if robust and fitted.calibration_name(calibration) not in ("chi2", "f"):
-        raise ValueError("under weak instruments only the 'chi2' and 'f' calibrations hold")
-    extra_df = max(int(fitted.rank) - fitted.num_params, 0) if robust else 0
-    critical = (
-        fitted.reference(calibration, contrasts).critical(1 - level, 1 + extra_df) - robust * estimate.minimum
-    )
+    _check_spread(fitted, calibration)
+    if robust and fitted.calibration_name(calibration) not in ("auto", "chi2", "f"):
+        raise ValueError("under weak instruments only the 'auto', 'chi2' and 'f' calibrations hold")
+    judge = judge_for(fitted, calibration, contrasts, jointly=False)
+    fitted.check_testable(judge.status, contrasts)
+    if extra_df := max(int(fitted.rank) - fitted.num_params, 0) if robust else 0:
+        judge = Judge(fitted.reference(calibration, contrasts))
+    critical = judge.critical(1 - level, 1 + extra_df) - robust * estimate.minimum
     if critical <= 0:
         return []
     answer = _both_ways(fitted, contrasts, critical, scan=True)
@@ -116,7 +122,7 @@ def pieces(
     below, above = ([x for x in side if not np.isnan(x)] for side in answer.crossings.tolist())
     # An even number of crossings ends inside the set.
     ends = [-np.inf] * (1 - len(below) % 2) + below[::-1] + above + [np.inf] * (1 - len(above) % 2)
-    return list(zip(ends[::2], ends[1::2], strict=True))
+    return judge.amended_set(list(zip(ends[::2], ends[1::2], strict=True)), 1 - level)
 
 
 def wald_rays(
@@ -146,10 +152,14 @@ def boundary(
 ) -> Float[AnyArray, "points 2"]:
     """Along rays from the estimate that are evenly spaced round Wald's ellipse."""
     check_level(level)
+    judge = judge_for(fitted, calibration, contrasts, jointly=True)
+    fitted.check_testable(judge.status, contrasts)
+    if fitted.objective.model.traits.heaped and fitted.calibration_name(calibration) == "auto":
+        raise ValueError("tied quantiles have no region; use confint(simultaneous=True), or test a pair")
     _, rays = wald_rays(fitted, contrasts, points)
-    critical = fitted.reference(calibration, contrasts).critical(1 - level, 2)
+    critical = judge.critical(1 - level, 2, rays)
     answer = fitted.ask(
         np.broadcast_to(contrasts.lhs, (points, *contrasts.lhs.shape)), contrasts, rays, critical
     )
     fitted.check(answer.status, lambda _: "the region's boundary was not found")
-    return answer.end
+    return judge.amended_region(answer.end, rays, 1 - level)

@@ -25,6 +25,8 @@ STEP_TOLERANCE = 1e-4
 """In standard errors: how closely a crossing is located if the moments are step functions."""
 
 _QUADRATIC = 6  # Within this many standard errors, the curvature is taken to be the same.
+_NARROWEST_PEAK = 1e-7  # In standard errors.
+_UNRESOLVED_PEAK = 0.1  # The bend between two probes, as a share of their height.
 FINE_STRIDE = 0.25
 _FAR = 100
 _MAX_PROBES = 600
@@ -331,12 +333,19 @@ class _Follower:
             product(now.near.gradient, seen.velocity),
             now.near.value - self.objective.estimate.minimum,
         )
+        excess = jnp.where((now.near_distance == 0) & (excess == jnp.inf), 0, excess)  # At the estimate.
         bend = abs(seen.excess - excess - gap * (seen.slope + slope) / 2) + gap * abs(seen.slope - slope) / 4
         clearance = jnp.minimum(abs(seen.excess - critical), abs(excess - critical))
         # Past an infeasible stretch, a profile that is already rising has been lower.
         overshot = ~now.trail.inside & (seen.slope > 0) & (gap > 0.01 * now.distance)
         bends = jnp.where(excess < jnp.inf, bend > 0.05 + clearance / 20, overshot)
-        return self.path.scan & self.smooth & (gap > 0.01) & bends
+        # With a useless instrument the profile is a spike, far nearer than a standard error.
+        peaked = (
+            (slope >= 0) & (seen.slope < 0) & (bend > _UNRESOLVED_PEAK * jnp.maximum(excess, seen.excess))
+        )
+        levelled_off = (now.near_distance == 0) & (seen.excess < gap**2 / 4)
+        peaked = (peaked | levelled_off) & now.trail.inside & (gap > _NARROWEST_PEAK)
+        return self.path.scan & self.smooth & (((gap > 0.01) & bends) | peaked)
 
     def walk(self, now: _Walk) -> _Walk:
         seen = self.read(now, self.probe(now))

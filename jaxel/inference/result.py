@@ -11,13 +11,13 @@ from jaxtyping import Float, Int
 from jaxel.dual.divergences import ET
 from jaxel.inference import curves, errors, summary
 from jaxel.inference.fitted import Calibration, Fitted
-from jaxel.inference.hypothesis import read_contrasts, read_hypothesis, read_pair
+from jaxel.inference.hypothesis import Contrasts, read_contrasts, read_hypothesis, read_pair
 from jaxel.inference.intervals import boundary, intervals, pieces
 from jaxel.inference.testing import HypothesisTest, hypothesis_test, overidentification_test, zero_tests
 from jaxel.models import views
 from jaxel.plots.tables import html_table, text_table
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
-from jaxel.runtime.status import Status
+from jaxel.runtime.status import DECLINED, Status
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,9 +40,12 @@ class Fit:
 
     Tests, intervals, sets and regions take these options:
 
-    - `calibration`: `"chi2"`, `"f"`, `"bartlett"`, `"bootstrap"`, or `"conservative"`, which is the default
-      for `fit_many`. One whose theory does not hold for the question is refused.
+    - `calibration`: `"auto"`, `"chi2"`, `"f"`, `"bartlett"`, `"bootstrap"` or `"conservative"`. By default it
+      is the fit's own. One whose theory does not hold for the question is refused.
     - `resamples` and `key`: for the bootstrap.
+
+    Under `"auto"`, a parameter that the data cannot test has NaN wherever every parameter is listed, and a
+    line in `notes`. A question that names it raises a `ValueError`, or in a batch or a trace has a status.
     """
 
     _fitted: Fitted
@@ -64,8 +67,13 @@ class Fit:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        """What the model says about these data, such as that the largest time was censored."""
-        return self._fitted.objective.model.notes
+        """Which parameters cannot be tested and why, and what the model says about these data."""
+        return summary.notes(self._fitted, Calibration())
+
+    @property
+    def calibration(self) -> str:
+        """For the standard errors, and for questions that name no other."""
+        return self._fitted.calibration
 
     @property
     def params(self) -> Float[AnyArray, "*batch p"]:
@@ -73,9 +81,11 @@ class Fit:
 
     @property
     def cov(self) -> Float[AnyArray, "*batch p p"]:
-        """The sandwich (G'S⁻¹G)⁻¹ / n. For step functions, G is the slope over about that spread."""
-        scale = self._fitted.objective.estimate.scale
-        return self._unless_failed(numpy_for(scale).einsum("...ik,...jk->...ij", scale, scale))
+        """The sandwich (G'S⁻¹G)⁻¹ / n, which the calibration `"auto"` corrects for leverage.
+
+        For step functions, G is the slope over about that spread.
+        """
+        return self._fitted.covariance(Calibration())
 
     @property
     def std_errors(self) -> Float[AnyArray, "*batch p"]:
@@ -87,7 +97,7 @@ class Fit:
 
     @property
     def implied_std_errors(self) -> Float[AnyArray, "*batch p"]:
-        """As `std_errors`, with G and S averaged under `probabilities`."""
+        """From the uncorrected sandwich, with G and S averaged under `probabilities`."""
         self._needs_derivatives("implied standard errors")
         return _root_diagonal(self._unless_failed(self._fitted.run(errors.implied_covariance)))
 
@@ -115,7 +125,7 @@ class Fit:
 
     def probabilities_under(self, hypothesis: Any = None, **equations: Any) -> Float[AnyArray, "*batch n"]:
         """As `probabilities`, at the estimate under a hypothesis, which is given as for `test`."""
-        test, fitted = self.test(hypothesis, **equations), self._fitted
+        test, fitted = self.test(hypothesis, **equations | {"calibration": "chi2"}), self._fitted
         if not fitted.batch and not is_traced(test) and test.status == Status.INFEASIBLE:
             raise ValueError("no positive weights satisfy this hypothesis; try one nearer the estimate")
         objective = fitted.objective.replace(params=test.params, status=test.status)
@@ -185,20 +195,22 @@ class Fit:
             simultaneous: Makes `level` the chance that all the intervals cover at once.
             **calibration: `calibration`, `resamples` and `key`.
         """
+        ends, status, contrasts = self._intervals(which, level, simultaneous, Calibration(**calibration))
+        if which is not None or is_traced(status) or np.isin(status, DECLINED).all():
+            self._fitted.check_testable(status, contrasts)
+        return ends[..., 0, :] if contrasts.is_scalar else ends
+
+    def _intervals(
+        self, which: Any, level: float, simultaneous: bool, calibration: Calibration
+    ) -> tuple[Float[AnyArray, "*batch k 2"], Int[AnyArray, "*batch k 2"], Contrasts]:
         fitted = self._fitted
         contrasts = read_contrasts(which, fitted.layout)
-        ends, in_pieces, status = intervals(
-            fitted, contrasts, level, Calibration(**calibration), simultaneous
-        )
+        ends, in_pieces, status = intervals(fitted, contrasts, level, calibration, simultaneous)
 
         def label(index: int) -> str:
-            return (
-                repr(self.names[index])
-                if which is None
-                else repr(which)
-                if isinstance(which, str)
-                else f"entry {index}"
-            )
+            if which is None:
+                return repr(self.names[index])
+            return repr(which) if isinstance(which, str) else f"entry {index}"
 
         fitted.check(
             status,
@@ -209,8 +221,8 @@ class Fit:
                 map(label, np.flatnonzero(in_pieces.reshape(-1, ends.shape[-2]).any(0)).tolist())
             )
             message = f"the set for {labels} is in pieces, which this interval encloses; see confidence_set"
-            warnings.warn(message, PiecesWarning, stacklevel=2)
-        return ends[..., 0, :] if contrasts.is_scalar else ends
+            warnings.warn(message, PiecesWarning, stacklevel=3)
+        return ends, status, contrasts
 
     def confidence_set(
         self, which: Any = None, level: float = 0.95, *, robust: bool = False, **calibration: Any
@@ -285,10 +297,10 @@ class Fit:
         `attrs` has the method, the rows used and dropped, the status and any notes. A batch has a row for
         each fit and parameter, with the columns `q_value` and `status`.
         """
-        ends = self.confint(level=level, **calibration)
+        ends = self._intervals(None, level, False, Calibration(**calibration))[0]
         columns = {
             "estimate": self.params,
-            "std_error": self.std_errors,
+            "std_error": _root_diagonal(self._fitted.covariance(Calibration(**calibration))),
             "lower": ends[..., 0],
             "upper": ends[..., 1],
         }
@@ -305,7 +317,7 @@ class Fit:
         if fitted.batch:
             codes, counts = np.unique(self.status, return_counts=True)
             return repr(self), [], [f"{n}: {Status(c).message}" for c, n in zip(codes, counts, strict=True)]
-        return summary.as_cells(fitted, np.asarray(self.std_errors))
+        return summary.as_cells(fitted)
 
     def __str__(self) -> str:
         return text_table(*self._cells())

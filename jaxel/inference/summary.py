@@ -12,7 +12,8 @@ from jaxel.inference.objective import FIT_METHODS
 from jaxel.inference.testing import overidentification_test, zero_tests
 from jaxel.models.data import count_rows
 from jaxel.plots.tables import rounded
-from jaxel.runtime.status import Status
+from jaxel.runtime.precision import is_traced
+from jaxel.runtime.status import DECLINED, Status, declining
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +39,18 @@ def _heading(fitted: Fitted) -> str:
     rows += "" if fitted.total_count is None else f" standing for {fitted.total_count:.10g}"
     moments = f"{len(estimate.varies)} moment{'s' * (len(estimate.varies) > 1)}"
     moments += "" if estimate.varies.all() else f" of rank {fitted.rank}"
-    return f"{method_name(fitted)} fit: {rows}, {moments}, {Status(int(estimate.status)).message}"
+    calibration = "" if fitted.calibration == "chi2" else f"; {fitted.calibration} calibration"
+    return (
+        f"{method_name(fitted)} fit: {rows}, {moments}, {Status(int(estimate.status)).message}{calibration}"
+    )
+
+
+def notes(fitted: Fitted, calibration: Calibration) -> tuple[str, ...]:
+    model = fitted.objective.model
+    if fitted.batch or is_traced(fitted) or (status := fitted.declined(calibration)) is None:
+        return model.notes
+    names = {code: np.array(model.names)[status == code].tolist() for code in DECLINED}
+    return *(declining(some, code) for code, some in names.items() if some), *model.notes
 
 
 def as_frame(fitted: Fitted, columns: dict[str, Any], calibration: Calibration) -> "pd.DataFrame":
@@ -48,7 +60,9 @@ def as_frame(fitted: Fitted, columns: dict[str, Any], calibration: Calibration) 
     columns["p_value"] = p_values = zero_tests(fitted, calibration)[0]
     if fitted.batch:
         columns["q_value"] = np.stack([q_values(column) for column in p_values.T], 1)
-        columns["status"] = np.repeat([Status(code).name for code in status.tolist()], len(model.names))
+        if (codes := fitted.declined(calibration)) is None:
+            codes = np.repeat(status, len(model.names))
+        columns["status"] = [Status(code).name for code in codes.ravel().tolist()]
         index = pd.MultiIndex.from_product([range(len(status)), model.names], names=["fit", "parameter"])
         return pd.DataFrame({name: np.ravel(values) for name, values in columns.items()}, index)
     frame = pd.DataFrame(columns, pd.Index(model.names, name="parameter"))
@@ -57,32 +71,42 @@ def as_frame(fitted: Fitted, columns: dict[str, Any], calibration: Calibration) 
         "rows": rows_used(fitted),
         "rows_dropped": int(model.rows_dropped),
         "status": Status(int(status)).name,
-        "notes": list(model.notes),
+        "calibration": fitted.calibration_name(calibration),
+        "notes": list(notes(fitted, calibration)),
     }
     return frame
 
 
-def as_cells(fitted: Fitted, errors: np.ndarray) -> tuple[str, list[list[str]], list[str]]:
+def _p_value_text(p_value: float) -> str:
+    if np.isnan(p_value):
+        return "-"
+    return f"<{_SMALLEST_PRINTED}" if p_value < _SMALLEST_PRINTED else f"{p_value:.4f}"
+
+
+def as_cells(fitted: Fitted) -> tuple[str, list[list[str]], list[str]]:
     """A heading, the table's rows below a row of column names, and notes."""
-    if not fitted.rank or fitted.objective.estimate.status != Status.CONVERGED:
+    own = Calibration()
+    if fitted.objective.estimate.status != Status.CONVERGED or not (
+        fitted.rank or fitted.calibration == "auto"
+    ):
         return _heading(fitted), [], []
-    intervals = find_intervals(fitted, Contrasts(np.eye(fitted.num_params)), 0.95, Calibration())
+    intervals = find_intervals(fitted, Contrasts(np.eye(fitted.num_params)), 0.95, own)
     names, params = fitted.objective.model.names, fitted.objective.estimate.params
-    p_values = zero_tests(fitted, Calibration())[0]
+    p_values, errors = zero_tests(fitted, own)[0], fitted.covariance(own).diagonal() ** 0.5
     table = [["", "estimate", "std. error", "2.5%", "97.5%", "p (= 0)"]]
     for name, value, error, ends, p_value in zip(
         names, params, errors, intervals.ends, p_values, strict=True
     ):
-        shown = f"<{_SMALLEST_PRINTED}" if p_value < _SMALLEST_PRINTED else f"{p_value:.4f}"
-        table.append([name, *(rounded(number, error) for number in (value, error, *ends)), shown])
-    notes = []
+        numbers = ("-" if np.isnan(number) else rounded(number, error) for number in (value, error, *ends))
+        table.append([name, *numbers, _p_value_text(p_value)])
+    lines = []
     if fitted.objective.overidentified:
-        notes.append(f"Over-identification: {overidentification_test(fitted, 'lr', Calibration())}")
+        lines.append(f"Over-identification: {overidentification_test(fitted, 'lr', own)}")
     for name, in_pieces, status in zip(
         names, intervals.in_pieces, intervals.status.max(-1).tolist(), strict=True
     ):
         if in_pieces:
-            notes.append(f"The set for {name} is in pieces; see confidence_set.")
-        if status != Status.CONVERGED:
-            notes.append(f"An end for {name} was not found: {Status(status).message}.")
-    return _heading(fitted), table, [*notes, *fitted.objective.model.notes]
+            lines.append(f"The set for {name} is in pieces; see confidence_set.")
+        if status not in (Status.CONVERGED, *DECLINED):
+            lines.append(f"An end for {name} was not found: {Status(status).message}.")
+    return _heading(fitted), table, [*lines, *notes(fitted, own)]

@@ -1,6 +1,7 @@
 """Tests of hypotheses about θ, and of the moments themselves."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,22 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxel.dual.basis import Gram, product
 from jaxel.dual.divergences import Divergence
-from jaxel.inference.calibration import ChiSquare, Reference, q_values
+from jaxel.inference.calibration import ChiSquare, Fisher, q_values
 from jaxel.inference.errors import score_statistics
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
-from jaxel.inference.objective import GMM, Objective
+from jaxel.inference.judges import contrast_loadings, judge_for, tail_of
+from jaxel.inference.objective import GMM, Effort, Objective
 from jaxel.inference.profile import Answer, answer_point
+from jaxel.models.quantiles import is_quantile
+from jaxel.models.ties import sharing_ties
 from jaxel.runtime.checks import suggestion
-from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 from jaxel.runtime.status import Status
 
 _SIDES = {"two-sided": 0, "greater": 1, "less": -1}
 _KINDS = ("lr", "lm", "j")
-_SMALLEST_P_VALUE = 1e-300
+_NEGLIGIBLE = {"chi2": 1e-300, "auto": 1e-100}  # P-values. F reaches them far later than chi-square.
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +40,8 @@ class HypothesisTest:
         p_value: Under `calibration`.
         status: A `jaxel.Status`, as an integer.
         params: The estimate under the hypothesis.
+        chi2_p_value: That of the statistic under chi-square, with no correction.
+        denominator_df: Of the F distribution that gave the p-value, if one did. It is 0 for an exact test.
     """
 
     statistic: Float[AnyArray, "*batch"]
@@ -46,6 +50,17 @@ class HypothesisTest:
     status: Int[AnyArray, "*batch"]
     params: Float[AnyArray, "*batch p"]
     calibration: str = dataclasses.field(metadata={"static": True})
+    chi2_p_value: Float[AnyArray, "*batch"]
+    denominator_df: Float[AnyArray, "*batch"]
+
+    @property
+    def reference(self) -> str:
+        """For one test, what its p-value comes from."""
+        if self.calibration != "auto":
+            return self.calibration
+        if np.isnan(spare := self.denominator_df):
+            return "auto: corrected chi2"
+        return f"auto: corrected F({self.df}, {spare:.1f})" if spare else "auto: exact binomial"
 
     @property
     def q_value(self) -> Float[AnyArray, "*batch"]:
@@ -57,39 +72,40 @@ class HypothesisTest:
             return f"HypothesisTest(shape {np.shape(self.status)}, calibration {self.calibration!r})"
         verdict = "" if self.status == Status.CONVERGED else f"; {Status(int(self.status)).message}"
         numbers = f"statistic {self.statistic:.4g} on {self.df} df, p = {self.p_value:.4g}"
-        return f"{numbers} ({self.calibration}){verdict}"
+        beside = "" if self.calibration == "chi2" else f"; chi2 gives {self.chi2_p_value:.4g}"
+        return f"{numbers} ({self.reference}{beside}){verdict}"
 
 
-@jax.jit
-def contrast_loadings(objective: Objective, lhs: Array, function: Function | None) -> tuple[Array, Array]:
-    """c(θ̂), and the matrix whose product with its transpose is the covariance of that."""
-    params = objective.estimate.params
-    if function is None:
-        return product(lhs, params), product(lhs, objective.estimate.scale)
-    return function(params), product(jax.jacfwd(function)(params), objective.estimate.scale)
-
-
-@jax.jit
-def _wald(objective: Objective, lhs: Array, function: Function | None, rhs: Array) -> Float[Array, ""]:
-    value, loadings = contrast_loadings(objective, lhs, function)
-    return Gram.of(loadings, jnp.ones_like(loadings[0])).norm(value - rhs)
-
-
-def _p_value(reference: Reference, statistic: Any, df: Any) -> Any:
-    """With no degrees of freedom, any finite statistic is rounding error."""
-    numpy = numpy_for(statistic)
-    tail = reference.tail(numpy.where((df == 0) & (statistic < np.inf), 0, statistic), df + (df == 0))
-    return numpy.where(statistic >= 0, tail, np.nan)[()]
+@functools.partial(jax.jit, static_argnames="effort")
+def _answer_with_ties(objective: Objective, flat: Array, wanted: Array, effort: Effort) -> Answer:
+    """The test of the `wanted` entries of θ, each of which is the root of one step-function moment."""
+    flat = jnp.where(wanted, flat, objective.estimate.params)
+    return answer_point(
+        dataclasses.replace(objective, model=sharing_ties(objective.model, flat, wanted)), flat, effort
+    )
 
 
 def profile_at(fitted: Fitted, contrasts: Contrasts, rhs: Float[AnyArray, " k"]) -> Answer:
-    lhs, batch = contrasts.lhs, len(fitted.batch)
+    lhs, batch, model = contrasts.lhs, len(fitted.batch), fitted.objective.model
+    is_quantiles = is_quantile(model)
     if contrasts.function is None and len(lhs) == fitted.num_params:
         # Evaluated directly, so that a value on the hull's very edge is not rounded off it.
-        is_identity = (lhs == np.eye(len(lhs))).all()
-        return fitted.run(answer_point, rhs if is_identity else np.linalg.inv(lhs) @ rhs)
+        flat = rhs if (lhs == np.eye(len(lhs))).all() else np.linalg.inv(lhs) @ rhs
+        one_step = len(lhs) == 1 and not model.traits.smooth and not fitted.objective.overidentified
+        if one_step or is_quantiles:
+            return fitted.run(_answer_with_ties, flat, np.ones(len(lhs), bool))
+        return fitted.run(answer_point, flat)
+    if model.traits.heaped and contrasts.function is None:
+        wanted = lhs.any(0)
+        if wanted.sum() == len(lhs):  # The other quantiles can always balance their own moments.
+            return fitted.run(_answer_with_ties, np.linalg.pinv(lhs) @ rhs, wanted)
     answer = fitted.ask(lhs[None], contrasts, rhs[None], np.inf, is_test=True)
     return jax.tree.map(lambda field: field[(slice(None),) * batch + (0,)], answer)
+
+
+def combined(judged: Any, searched: Any) -> Any:
+    """The status of a question. One that cannot be judged has that reason, whatever the search found."""
+    return numpy_for(judged, searched).where(judged == Status.CONVERGED, searched, judged)[()]
 
 
 def hypothesis_test(
@@ -103,33 +119,42 @@ def hypothesis_test(
         raise ValueError(f"unknown alternative {alternative!r}: {suggestion(str(alternative), _SIDES)}")
     if side and len(rhs) > 1:
         raise ValueError(f"a one-sided test needs a single equation, not {len(rhs)}")
-    name = fitted.calibration_name(calibration)
-    reference = fitted.reference(calibration, contrasts)
+    judge = judge_for(fitted, calibration, contrasts, jointly=True)
+    fitted.check_testable(judge.status, contrasts)
     statistic, params, df, _, _, status = profile_at(fitted, contrasts, rhs)
     fitted.check(status, lambda _: "the test failed")
 
-    numpy, judged = numpy_for(statistic), statistic
-    if name == "conservative":
-        judged = numpy.minimum(statistic, fitted.run(_wald, *contrasts[:2], rhs))
-    p_value = _p_value(reference, judged, df)
+    verdict = judge.verdict(statistic[..., None], df[..., None], rhs[None])
+    status = combined(judge.status, status[..., None])[..., 0][()]
+    p_values = [verdict.p_value[..., 0][()], tail_of(ChiSquare(), statistic, df)]
     if side:
-        value = fitted.run(contrast_loadings, *contrasts[:2])[0][..., 0]
-        p_value = numpy.where(side * (value - rhs[0]) > 0, p_value / 2, 1 - p_value / 2)[()]
-    return HypothesisTest(statistic, df, p_value, status, params, name)
+        beyond = side * (fitted.run(contrast_loadings, *contrasts[:2])[0][..., 0] - rhs[0]) > 0
+        p_values = [numpy_for(p, beyond).where(beyond, p / 2, 1 - p / 2)[()] for p in p_values]
+    name, denominator_df = fitted.calibration_name(calibration), verdict.denominator_df[..., 0][()]
+    return HypothesisTest(statistic, df, p_values[0], status, params, name, p_values[1], denominator_df)
 
 
 def zero_tests(
     fitted: Fitted, calibration: Calibration
 ) -> tuple[Float[AnyArray, "*batch p"], Int[AnyArray, "*batch p"]]:
-    """The p-value and status for each parameter being 0. A search stops once its p-value would round to 0."""
-    p, rows = fitted.num_params, [Contrasts(row[None]) for row in np.eye(fitted.num_params)]
-    if p == 1 or fitted.calibration_name(calibration) != "chi2":
-        tests = [hypothesis_test(fitted, row, np.zeros(1), "two-sided", calibration) for row in rows]
+    """The p-value and status for each parameter being 0. A search stops once its p-value is negligible."""
+    p, name = fitted.num_params, fitted.calibration_name(calibration)
+    contrasts, zeros = Contrasts(np.eye(p)), np.zeros((p, 1))
+    if name not in _NEGLIGIBLE:
+        tests = [
+            hypothesis_test(fitted, Contrasts(row[None]), zeros[0], "two-sided", calibration)
+            for row in np.eye(p)
+        ]
         stack = numpy_for(tests).stack
         return stack([test.p_value for test in tests], -1), stack([test.status for test in tests], -1)
-    limit = ChiSquare().critical(_SMALLEST_P_VALUE, 1)
-    answer = fitted.ask(np.eye(p)[:, None], rows[0], np.zeros((p, 1)), limit, is_test=True)
-    return _p_value(ChiSquare(), answer.statistic, answer.df), answer.status
+    judge = judge_for(fitted, calibration, contrasts, jointly=False)
+    if p == 1 or fitted.objective.model.traits.heaped:
+        answers = [profile_at(fitted, Contrasts(row[None]), zeros[0]) for row in np.eye(p)]
+        answer = jax.tree.map(lambda *fields: numpy_for(fields).stack(fields, len(fitted.batch)), *answers)
+    else:
+        limit = np.inf if is_traced(judge.status) else judge.limit(_NEGLIGIBLE[name])
+        answer = fitted.ask(contrasts.lhs[:, None], contrasts, zeros, limit, is_test=True)
+    return judge.verdict(answer.statistic, answer.df, zeros).p_value, combined(judge.status, answer.status)
 
 
 def overidentification_test(fitted: Fitted, kind: str, calibration: Calibration) -> HypothesisTest:
@@ -147,10 +172,12 @@ def overidentification_test(fitted: Fitted, kind: str, calibration: Calibration)
         statistic = fitted.run(_criterion)
     statistic = numpy.where(estimate.status == Status.CONVERGED, statistic, np.nan)[()]
     df = numpy.maximum(estimate.varies.sum(-1) - fitted.num_params, 0)
-    p_value = _p_value(
-        fitted.reference(calibration, None), statistic if judged is None else judged + 0 * statistic, df
+    reference, chi2_p_value = fitted.reference(calibration, None), tail_of(ChiSquare(), statistic, df)
+    p_value = tail_of(reference, statistic if judged is None else judged + 0 * statistic, df)
+    spare = reference.size - reference.moments if isinstance(reference, Fisher) else np.nan
+    return HypothesisTest(
+        statistic, df, p_value, estimate.status, estimate.params, name, chi2_p_value, spare + 0 * df
     )
-    return HypothesisTest(statistic, df, p_value, estimate.status, estimate.params, name)
 
 
 @jax.jit

@@ -129,14 +129,15 @@ class Basis(NamedTuple):
     condition: float
 
     @classmethod
-    def of(cls, columns: Columns, rows: np.ndarray, role: str) -> "Basis":
+    def of(cls, columns: Columns, rows: np.ndarray, role: str, may_single_out: bool = False) -> "Basis":
+        """A row that is singled out is fitted exactly. Only a mean regression can go on without it."""
         upper = triangle(columns, rows, role)
         lengths = np.hypot.reduce(upper)
         unit_inverse = np.linalg.inv(upper / lengths)
         inverse = unit_inverse / lengths[:, None]
         orthonormal = columns.at(rows) @ inverse
         leverage = np.einsum("ij,ij->i", orthonormal, orthonormal)
-        if leverage.max() > 1 - _COLLINEAR:
+        if leverage.max() > 1 - _COLLINEAR and not may_single_out:
             shares = abs(unit_inverse @ orthonormal[leverage.argmax()])
             culprits = ", ".join(
                 repr(columns.names[int(k)]) for k in np.flatnonzero(shares > 1e-6 * shares.max())

@@ -103,11 +103,15 @@ def linearise(
     rooted: Float[Array, "n q"],
     slopes: Float[Array, "q p"],
     support: Float[Array, "m q"] | None = None,
+    summed: Float[Array, " q"] | float = 0.0,
 ) -> Linearisation:
-    """The sandwich, for moments with this Jacobian. The support gives it a scale where the rows give none."""
+    """The sandwich, for moments with this Jacobian. The support gives it a scale where the rows give none.
+
+    `summed` is the size of the terms that were added up to make the rows.
+    """
     (q, p), eps = slopes.shape, float(jnp.finfo(flat.dtype).eps)
-    # A moment that varies less than the rounding of θ moves it is constant.
-    noise = 4 * eps * product(abs(slopes), abs(flat))
+    # A moment that varies less than the rounding of θ moves it, or than that of those sums, is constant.
+    noise = 4 * eps * (product(abs(slopes), abs(flat)) + summed)
     if support is not None:
         rooted = jnp.vstack([rooted, _unseen_spread(*lax.stop_gradient((rooted, support, noise)))])
     basis = orthogonalise(rooted.T, jnp.ones(q, bool), rank_tolerance(flat.dtype), noise)
@@ -133,7 +137,9 @@ def linearise(
 
 def linearise_at(model: Model, flat: Float[Array, " p"]) -> Linearisation:
     problem = model.rows(flat)
-    return linearise(flat, rooted_rows(problem), jacobian(model, flat), problem.support)
+    return linearise(
+        flat, rooted_rows(problem), jacobian(model, flat), problem.support, model.summed_size(flat)
+    )
 
 
 def blank_estimate(start: Float[Array, " p"], q: int) -> FirstEstimate:
@@ -158,7 +164,9 @@ def first_estimate(model: Model, start: Float[Array, " p"] | None = None) -> Fir
         problem = model.rows(flat)
         rooted = rooted_rows(problem)
         rooted = rooted if q <= len(start) else jnp.vstack([rooted, jnp.diag(far_ridge(problem))])
-        estimate, response, whiten = linearise(flat, rooted, jacobian(model, flat), problem.support)
+        estimate, response, whiten = linearise(
+            flat, rooted, jacobian(model, flat), problem.support, model.summed_size(flat)
+        )
         move = -product(response, problem.total)
         misfit = jnp.linalg.norm(product(whiten, problem.total))
         size = misfit if q <= len(start) else jnp.linalg.norm(product(estimate.unscale, move))

@@ -1,19 +1,37 @@
 """Linear regression with instrumental variables."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
 from jaxel.models.design import Basis, Design, conditioned, read_design, triangle
 from jaxel.models.model import Model
-from jaxel.models.regression import ResidualMoments
+from jaxel.models.regression import ResidualMoments, WorkingModel
 
-_INSTRUMENTS = operator.itemgetter("z")
+_WHOLE_LEVERAGE = 1 - 1e-9
+
+
+def _instruments(data: dict[str, Any]) -> Any:
+    return data["z"]
 
 
 class InstrumentMoments(ResidualMoments):
     """Their `z` comes from the instruments, where a regression's comes from its regressors."""
+
+
+def _refuse_a_lone_cluster(model: Model) -> None:
+    """With extra instruments, such a cluster has a moment that must be exactly 0, which no search finds."""
+    rows, cluster = model.data["z"], model.observations.cluster
+    if cluster is None:
+        return
+    orthonormal = np.linalg.qr(np.asarray(rows, float))[0]
+    for code in np.flatnonzero(np.bincount(cluster, (orthonormal**2).sum(1)) > _WHOLE_LEVERAGE):
+        if np.linalg.norm(orthonormal[cluster == code], 2) > _WHOLE_LEVERAGE:
+            raise ValueError(
+                f"the cluster of row {np.argmax(cluster == code)}, counting from 0, is singled out by the "
+                "exogenous columns, as the only treated one would be. Remove that cluster and its regressor, "
+                "or use as many instruments as regressors"
+            )
 
 
 def _two_stage_least_squares(design: Design, basis: Basis, rows: np.ndarray) -> np.ndarray:
@@ -71,5 +89,5 @@ def iv(
         "stated_z": None if better is None else z,  # Only for `with_slack`, to tell the moments apart.
     }
     return design.model(InstrumentMoments("gaussian"), columns, init, names, options).knowing(
-        instruments=_INSTRUMENTS
+        instruments=_instruments, diagnose=_refuse_a_lone_cluster, working_model=WorkingModel("gaussian")
     )

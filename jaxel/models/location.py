@@ -52,18 +52,16 @@ class _Means(abc.ABC):
             binary = is_binary(self.observations(model.data)) & is_binary(ends)
             return model.supported(Support(self.as_data(corners(ends)), binary), self.reach(ends))
         if not (_is_auto(support) and model.has_plain_rows):
-            return model
+            reach = self.reach(read_ends((0, 1), self.shape))
+            return model.knowing(ranges=tuple(map(tuple, reach.T.tolist()))) if _are_binary(given) else model
         if not is_traced(self.observations(model.data)):
-            return self.supported_if_binary(model, model.data)
-        if all(
-            getattr(x, "dtype", None) == np.bool_ or (not is_traced(x) and is_binary(np.asarray(x)))
-            for x in given
-        ):
+            return self(model, model.data)
+        if _are_binary(given):
             return self._supported_as_binary(model)
-        return model.knowing(automatic_support=self.supported_if_binary)
+        return model.knowing(automatic_support=self)
 
-    def supported_if_binary(self, model: Model, data: PyTree) -> Model:
-        """`data` may have a leading axis, for a batch."""
+    def __call__(self, model: Model, data: PyTree) -> Model:
+        """The model with support if `data` are all 0 or 1. They may have a leading axis, for a batch."""
         if not is_binary(values := np.asarray(self.observations(data))):
             return model
         if np.prod(self.shape) > 1 and (values.sum(-1) == 1).all():  # Indicators of exclusive categories.
@@ -77,6 +75,13 @@ class _Means(abc.ABC):
         ends = read_ends((0, 1), self.shape)
         rows = self.as_data(corners(ends) if possible is None else possible)
         return model.supported(Support(rows, np.True_, automatic=True), self.reach(ends))
+
+
+def _are_binary(given: tuple[Any, ...]) -> bool:
+    return all(
+        getattr(x, "dtype", None) == np.bool_ or (not is_traced(x) and is_binary(np.asarray(x)))
+        for x in given
+    )
 
 
 def _is_auto(support: Any) -> bool:
@@ -187,6 +192,10 @@ def _group_deviations(theta: Float[Array, " 2"], row: dict[str, Array]) -> Float
     return jnp.stack([1 - row["second"], row["second"]]) * residual
 
 
+def _equal_variances(theta: Array, row: dict[str, Array]) -> tuple[Float[Array, "1 2"], Float[Array, ""]]:
+    return jnp.stack([1 - row["second"], row["second"]])[None], jnp.ones_like(row["second"])
+
+
 def two_sample(x: Any, y: Any, *, support: Any = "auto", **options: Any) -> Model:
     """Two independent samples: the `mean` of `x`, and the `difference` of the means, `y` minus `x`.
 
@@ -210,5 +219,7 @@ def two_sample(x: Any, y: Any, *, support: Any = "auto", **options: Any) -> Mode
     data = {"x": numpy.concatenate([x, y]), "second": np.repeat([0.0, 1.0], [len(x), len(y)])}
     options.setdefault("names", ["mean", "difference"])
     init = numpy.stack([x.mean(), y.mean() - x.mean()])
-    model = Model(_group_deviations, data, init, **options).knowing(group_means=_TWO_GROUPS)
-    return means.finish(model, support, *given)
+    model = Model(_group_deviations, data, init, **options)
+    return means.finish(
+        model.knowing(group_means=_TWO_GROUPS, working_model=_equal_variances), support, *given
+    )

@@ -255,7 +255,9 @@ class Model:
         """The same rows, for a θ that has more parameters after this model's."""
         model, names = self._copy(), parameters.parameter_names(init, [*self.names, *more_names])
         model.moments, model.init = Function.of(moments), init
-        model.bounds = np.hstack([self.bounds, parameters.flat_bounds(None, more_names)])
+        model.bounds = precision.numpy_for(self.bounds).hstack(
+            [self.bounds, parameters.flat_bounds(None, more_names)]
+        )
         model._description = self._description._replace(names=names, traits=Traits(self.traits.smooth))
         return model
 
@@ -290,8 +292,8 @@ class Model:
         g = self._moments_of_each(flat, self.data)
         check_memory(_COPIES_OF_THE_MOMENTS * g.size, f"{g.shape[1]} moments of {len(g):,} rows")
         if self.support is None:
-            return self._gathered(g)
-        return self._gathered(g)._replace(support=self._moments_of_each(flat, self.support.rows))
+            return self.gathered(g)
+        return self.gathered(g)._replace(support=self._moments_of_each(flat, self.support.rows))
 
     def _moments_of_each(self, flat: Float[Array, " p"], rows: PyTree) -> Float[Array, "rows q"]:
         def at(flat: Array) -> Array:
@@ -321,10 +323,17 @@ class Model:
             return product(self.moments_of(flat, row), multiplier)
 
         values, slopes = jax.vmap(jax.value_and_grad(index), (None, 0))(flat, self.data)
-        present = jnp.sign(self._gathered(values[:, None]).row_counts)
-        return self._gathered(values[:, None]).g[:, 0] * present, self._gathered(slopes).g * present[:, None]
+        present = jnp.sign(self.gathered(values[:, None]).row_counts)
+        return self.gathered(values[:, None]).g[:, 0] * present, self.gathered(slopes).g * present[:, None]
 
-    def _gathered(self, g: Float[Array, "rows q"]) -> Problem:
+    def summed_size(self, flat: Float[Array, " p"]) -> Float[Array, " q"] | float:
+        """Of the terms within clusters. A cluster that is fitted exactly sums to their rounding error."""
+        if not self.clustered:
+            return 0.0
+        return jax.lax.stop_gradient(self.gathered(abs(self._moments_of_each(flat, self.data))).total)
+
+    def gathered(self, g: Float[Array, "rows q"]) -> Problem:
+        """From a row for each observation to the weighted, independent rows."""
         return self.observations.gathered(g, self.num_real_rows, self._description.num_clusters)
 
     def row_weights(self, dtype: Any) -> Float[Array, " n"]:

@@ -1,14 +1,18 @@
 """Quantiles, exact and smoothed."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxel.dual.methods import Method, as_method
 from jaxel.models.data import as_vector
 from jaxel.models.model import Model
+from jaxel.models.ties import LARGEST_HEAP, sharing_ties
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 
@@ -25,7 +29,48 @@ class _Below(eqx.Module):
         return 0.5 + u * (3 - u**2) / 4 - self.level
 
 
-def _sample_quantile(x: Float[AnyArray, " n"], weights: Float[AnyArray, " n"], level: Any) -> AnyArray:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _log_ratio(method: Method, careful: bool, model: Model, flat: Array) -> tuple[Array, Array]:
+    root = sharing_ties(model, flat).root(flat, method, careful)
+    return root.log_ratio, root.status
+
+
+@jax.tree_util.register_pytree_node_class
+class Quantiles(Model):
+    """Observations equal to θ may count on either side of it."""
+
+    def log_ratio(self, theta: Any, method: str | Method = "el") -> Float[Array, ""]:
+        return self.evaluate(_log_ratio, theta, as_method(method))
+
+
+def is_quantile(model: Model) -> bool:
+    """Whether it is from `quantile`, with no further moments."""
+    return isinstance(model.moments.rest, _Below)
+
+
+def levels_of(model: Model) -> Float[AnyArray, "*levels"]:
+    return model.moments.arrays.level
+
+
+def has_exact_test(model: Model) -> bool:
+    """Smoothing is no help on a heap of ties, so there it is ignored."""
+    if not is_quantile(model) or model.clustered or model.observations.sampling_weights is not None:
+        return False
+    return model.moments.arrays.bandwidth is None or model.traits.heaped
+
+
+def _is_heaped(x: np.ndarray, counts: np.ndarray, level: np.ndarray) -> bool:
+    """Whether one value near a quantile has a large share of the spread of the number below it."""
+    values, places = np.unique(x, return_inverse=True)
+    heaps, size, levels = np.bincount(places, counts), counts.sum(), level.reshape(-1, 1)
+    if len(values) == size:
+        return False
+    spread, below = np.sqrt(size * levels * (1 - levels)), heaps.cumsum()
+    near = (below >= size * levels - 3 * spread) & (below - heaps <= size * levels + 3 * spread)
+    return bool((near & (heaps - 1 > LARGEST_HEAP * spread)).any())
+
+
+def sample_quantile(x: Float[AnyArray, " n"], weights: Float[AnyArray, " n"], level: Any) -> AnyArray:
     """The smallest observation with at least that share of the weight at or below it."""
     numpy = numpy_for(x, weights, level)
     order = numpy.argsort(x)
@@ -35,7 +80,7 @@ def _sample_quantile(x: Float[AnyArray, " n"], weights: Float[AnyArray, " n"], l
 
 
 def quantile(x: Any, level: Any = 0.5, bandwidth: float | str | None = None, **options: Any) -> Model:
-    """A quantile of `x`, with moments 1{x ≤ θ} - level. Its interval is [lower, upper), both observations.
+    """A quantile of `x`, with moments 1{x ≤ θ} - level. The ends of its interval are observations.
 
     Args:
         x: Observations of shape `(n,)`.
@@ -56,12 +101,13 @@ def quantile(x: Any, level: Any = 0.5, bandwidth: float | str | None = None, **o
 
     width: Any = bandwidth
     if isinstance(bandwidth, str) and bandwidth == "auto":
-        lower, upper = _sample_quantile(x, counts * weights, np.array([0.25, 0.75]))
+        lower, upper = sample_quantile(x, counts * weights, np.array([0.25, 0.75]))
         width = (upper - lower) / 1.349 / counts.sum() ** 0.5
     if width is not None:
         width = as_numbers(width, "bandwidth")
         if width.ndim or not (is_traced(width) or 0 < width < np.inf):
             raise ValueError(f"bandwidth must be a positive number, but {bandwidth!r} gives {width}")
-    model = Model(_Below(level, width), x, _sample_quantile(x, counts * weights, level), **options)
+    model = Quantiles(_Below(level, width), x, sample_quantile(x, counts * weights, level), **options)
+    heaped = not is_traced(x, counts, level) and _is_heaped(*map(np.asarray, (x, counts, level)))
     # Even a smoothed step has too few rows within its bandwidth to give a standard error.
-    return model.knowing(smooth=False, init_is_estimate=width is None and not model.bounded)
+    return model.knowing(smooth=False, init_is_estimate=width is None and not model.bounded, heaped=heaped)

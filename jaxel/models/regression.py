@@ -14,6 +14,7 @@ from jaxel.dual.basis import product
 from jaxel.models.data import as_vector
 from jaxel.models.design import Basis, conditioned, read_design
 from jaxel.models.model import Model
+from jaxel.models.traits import POSITIVE, REAL
 from jaxel.runtime.checks import check_row_multipliers, suggestion
 from jaxel.runtime.precision import as_numbers, is_traced
 
@@ -31,6 +32,9 @@ class _Family(NamedTuple):
     highest: float = np.inf
     has_dispersion: bool = False
 
+    variance: Callable[[Array], Array] = jnp.ones_like
+    """Of the residual at a linear predictor, up to the dispersion, if the family is true."""
+
     remedy_for_averages: str | None = None
     """For a family of whole numbers: how to give responses that are averages of them."""
 
@@ -43,6 +47,14 @@ def _logit(y: Array, index: Array) -> Array:
 def _probit(y: Array, index: Array) -> Array:
     log_density = jax.scipy.stats.norm.logpdf(index)
     return y * jnp.exp(log_density - log_ndtr(index)) - (1 - y) * jnp.exp(log_density - log_ndtr(-index))
+
+
+def _logit_variance(index: Array) -> Array:
+    return jax.nn.sigmoid(index) * jax.nn.sigmoid(-index)
+
+
+def _probit_variance(index: Array) -> Array:
+    return jnp.exp(2 * jax.scipy.stats.norm.logpdf(index) - log_ndtr(index) - log_ndtr(-index))
 
 
 def _shrunk_log(y: np.ndarray) -> np.ndarray:
@@ -58,17 +70,27 @@ _FOR_RATES = (
     "If it is a rate over that much exposure, give the exposure as sampling_weights, or make the number of "
     "events the response and the log of the exposure the offset"
 )
-_BINOMIAL = _Family(_logit, lambda y: 4 * y - 2, 0, 1, remedy_for_averages=_FOR_PROPORTIONS)
-_POISSON = _Family(lambda y, index: y - jnp.exp(index), _shrunk_log, 0, remedy_for_averages=_FOR_RATES)
+_BINOMIAL = _Family(
+    _logit, lambda y: 4 * y - 2, 0, 1, variance=_logit_variance, remedy_for_averages=_FOR_PROPORTIONS
+)
+_POISSON = _Family(
+    lambda y, index: y - jnp.exp(index), _shrunk_log, 0, variance=jnp.exp, remedy_for_averages=_FOR_RATES
+)
 FAMILIES = {
     "gaussian": _Family(lambda y, index: y - index, lambda y: y),
     "binomial": _BINOMIAL,
     "logit": _BINOMIAL,
-    "probit": _BINOMIAL._replace(residual=_probit, rough_link=lambda y: 2.5 * y - 1.25),
+    "probit": _BINOMIAL._replace(
+        residual=_probit, variance=_probit_variance, rough_link=lambda y: 2.5 * y - 1.25
+    ),
     "poisson": _POISSON,
     "quasipoisson": _POISSON._replace(has_dispersion=True),
     "gamma": _Family(lambda y, index: y * jnp.exp(-index) - 1, _shrunk_log, 0),
 }
+
+
+def _linear_predictor(theta: Float[Array, " p"], row: dict[str, Array]) -> Float[Array, ""]:
+    return product(row["x"], theta[: len(row["x"])]) + row.get("offset", 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +101,28 @@ class ResidualMoments:
 
     def __call__(self, theta: Float[Array, " p"], row: dict[str, Array]) -> tuple[Array, ...]:
         family = FAMILIES[self.family]
-        index = product(row["x"], theta[: len(row["x"])]) + row.get("offset", 0)
+        index = _linear_predictor(theta, row)
         residual = family.residual(row["y"], index)
         pearson = [residual**2 * jnp.exp(-index) - theta[-1]] if family.has_dispersion else []
         z = row.get("z", row["x"])
         # Broadcast by a product, whose transpose XLA computes faster than the sum of a short row.
         return z * product(residual[None], jnp.ones((1, len(z)), residual.dtype)), *pearson
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkingModel:
+    """The family's own variance function. It only guides the calibration, and need not be true."""
+
+    family: str
+
+    def __call__(
+        self, theta: Float[Array, " p"], row: dict[str, Array]
+    ) -> tuple[Float[Array, "errors q"], Float[Array, ""]]:
+        family, z = FAMILIES[self.family], row.get("z", row["x"])[None]
+        variance = jnp.maximum(family.variance(_linear_predictor(theta, row)), jnp.finfo(theta.dtype).tiny)
+        if family.has_dispersion:  # A squared Pearson residual has variance about 2 dispersion².
+            z = jax.scipy.linalg.block_diag(z, jnp.sqrt(2 * theta[-1] / variance)[None, None])
+        return z, variance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,7 +221,7 @@ def regression(
 
     basis, init = None, np.zeros(len(names))
     if not design.is_traced:
-        basis = Basis.of(design.regressors, rows := design.present_rows(), "regressor")
+        basis = Basis.of(design.regressors, rows := design.present_rows(), "regressor", may_single_out=True)
         rough = FAMILIES[family].rough_link(np.asarray(y, float)[rows])
         init = basis.least_squares(rough if offset is None else rough - np.asarray(offset)[rows])
     if FAMILIES[family].has_dispersion:
@@ -191,4 +229,8 @@ def regression(
     columns = {"y": y, "x": x, "z": conditioned(x, basis), "offset": offset}
     model = design.model(ResidualMoments(family), columns, init, names, options)
     separation = _SeparationCheck(FAMILIES[family].lowest, FAMILIES[family].highest)
-    return model.knowing(diagnose=None if family == "gaussian" else separation)
+    return model.knowing(
+        diagnose=None if family == "gaussian" else separation,
+        working_model=WorkingModel(family),
+        ranges=(*[REAL] * (len(names) - 1), POSITIVE) if FAMILIES[family].has_dispersion else None,
+    )

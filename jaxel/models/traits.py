@@ -1,12 +1,22 @@
 """What a ready-made model declares about itself."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxtyping import Array, Float, PyTree
 
 if TYPE_CHECKING:
+    from jaxel.dual.root import Problem
     from jaxel.models.model import Model
+
+REAL, POSITIVE = (-math.inf, math.inf), (0.0, math.inf)
+_ENOUGH_LARGE_ERRORS = 6
+
+
+def chance_of_none(expected: Float[Array, ""]) -> Float[Array, ""]:
+    """How much to fear that rows which should hold this many large errors hold few or none, from 1 to 0."""
+    return 1 / (1 + (expected / _ENOUGH_LARGE_ERRORS) ** 2)
 
 
 class GroupMeans(NamedTuple):
@@ -47,6 +57,19 @@ class Traits(NamedTuple):
 
     instruments: Callable[[PyTree], Float[Array, "n q"]] | None = None
     """Of the data. Their cross product weighs the first step of GMM."""
+
+    working_model: Callable[[Array, PyTree], tuple[Float[Array, "errors q"], Float[Array, ""]]] | None = None
+    """For a regression, of θ and a row: what multiplies each of its errors in the
+    moments, and the variance that they would have if all rows were alike, up to a common factor."""
+
+    ranges: tuple[tuple[float, float], ...] | None = None
+    """For each parameter, the open interval in which it must lie whatever the data, as a variance does."""
+
+    least_variances: Callable[[Array, "Problem"], Float[Array, " p"]] | None = None
+    """Of θ̂ and its moments: for each estimate, a variance that the sandwich is not believed to be below."""
+
+    heaped: bool = False
+    """So many observations are tied near a quantile that they must be treated as discrete."""
 
     diagnose: Callable[["Model"], None] | None = None
     """Called when no estimate is found. It raises a `ValueError` if it can tell why."""

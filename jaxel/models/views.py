@@ -27,9 +27,13 @@ def _without_padding(model: Model, values: Any) -> np.ndarray:
     return np.asarray(values, float)[: None if model.num_real_rows is None else int(model.num_real_rows)]
 
 
+def is_mean(model: Model) -> bool:
+    return model.moments.rest is deviation
+
+
 def averaged_rows(model: Model) -> Float[np.ndarray, "n p"] | None:
     """The observations, if the model is their mean."""
-    if model.moments.rest is not deviation:
+    if not is_mean(model):
         return None
     return _without_padding(model, model.data).reshape(-1, len(model.names))
 

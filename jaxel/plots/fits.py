@@ -43,7 +43,10 @@ def profile(
     """
     canvas.check_drawable(fit, "profile")
     wanted: list[Any] = []
-    for one in fit.names if which is None else which if isinstance(which, list | tuple) else [which]:
+    testable = [name for name, error in zip(fit.names, fit.std_errors, strict=True) if not np.isnan(error)]
+    for one in (
+        testable or fit.names if which is None else which if isinstance(which, list | tuple) else [which]
+    ):
         entries = [name for name in fit.names if name.startswith(f"{one}[")]
         wanted += [one] if one in fit.names or not entries else entries
     canvas.check_room(ax, len(wanted))

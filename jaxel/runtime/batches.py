@@ -1,12 +1,14 @@
 """Applying a function of one problem to arrays with leading batch axes."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
+
+from jaxel.runtime.precision import is_traced
 
 Result = TypeVar("Result")
 
@@ -41,3 +43,19 @@ def when(condition: Bool[Array, ""], work: Callable[[], Result], otherwise: Resu
     return lax.while_loop(
         lambda state: state[0], lambda _: (jnp.array(False), work()), (condition, otherwise)
     )[1]
+
+
+def if_needed(condition: Any, work: Callable[[Any], Result], argument: Any, otherwise: Result) -> Result:
+    """`work(argument)` if the condition holds. Untraced, work that is not needed is not even compiled.
+
+    Under `vmap` it is skipped unless some problem needs it.
+    """
+    if not is_traced(condition):
+        return work(argument) if condition else otherwise
+
+    def once(state: tuple[Any, Result]) -> tuple[Any, Result]:
+        # Unless the work depends on the loop's state, XLA moves it out of the loop and always does it.
+        result = work(lax.optimization_barrier((state[0], argument))[1])
+        return jnp.array(False), jax.tree.map(lambda new, old: new.astype(old.dtype), result, state[1])
+
+    return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]

@@ -27,6 +27,8 @@ class Status(enum.IntEnum):
     IMPROPER = 13
     NO_START = 14
     LOCAL_OPTIMUM = 15
+    NO_VARIATION = 16
+    TIED = 17
 
     @property
     def message(self) -> str:
@@ -34,6 +36,13 @@ class Status(enum.IntEnum):
         return _MESSAGES[self]
 
 
+LARGEST_RHAT, LARGEST_PARETO_K = 1.05, 0.7
+"""Past these, a sampler's draws do not describe its posterior."""
+
+DECLINED = (Status.NO_VARIATION, Status.TIED)
+"""The computation succeeded, but the data cannot support a test or an interval."""
+
+_MOST_NAMES = 8
 _MESSAGES = {
     Status.CONVERGED: "converged",
     Status.INFEASIBLE: "no positive weights balance the moments: 0 is not inside their convex hull",
@@ -64,6 +73,15 @@ _MESSAGES = {
         "a parameter was found that fits the moments better than the estimate, which is therefore only a "
         "local optimum; fit again with an init nearer the value in question, or with bounds that exclude it"
     ),
+    Status.NO_VARIATION: (
+        "the estimate rests on observations that do not vary or are fitted exactly (such as one treated "
+        "cluster, a level whose rows are alike, or an arm with no events), so the data say nothing of its "
+        "error. Merge levels or add data; for 0/1 outcomes, mean and two_sample allow for zero cells"
+    ),
+    Status.TIED: (
+        "many observations are tied at the fitted value, so the moments jump past 0 and no calibration "
+        "holds. Use models.quantile for each group, or model the mean"
+    ),
     Status.IMPROPER: "the posterior is improper, since the likelihood levels off; give a proper prior",
     Status.NO_START: (
         "0 is outside the moments' convex hull at every point tried. There may be too few observations, the "
@@ -74,6 +92,13 @@ _MESSAGES = {
         "the data may take too few distinct values for this model"
     ),
 }
+
+
+def declining(names: Sequence[str], status: int) -> str:
+    """Why these parameters, or without names the quantity asked about, get no answer."""
+    shown = ", ".join(map(repr, names[:_MOST_NAMES])) or "This quantity"
+    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return f"{shown}{more} cannot be tested: {Status(status).message}."
 
 
 def first_verdict(findings: Sequence[tuple[Any, Any]], otherwise: Any) -> Any:

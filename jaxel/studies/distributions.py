@@ -89,6 +89,12 @@ def _is_discrete(distribution: Any) -> bool:
     return unwrapped(distribution).support.is_discrete
 
 
+def is_binary(distribution: Any) -> bool:
+    from numpyro.distributions import constraints
+
+    return isinstance(unwrapped(distribution).support, type(constraints.boolean))
+
+
 def _quantile(distribution: Any, level: Any) -> Any:
     found = precision.call(_inverted_cdf, distribution, level)
     return precision.numpy_for(found).round(found) if _is_discrete(distribution) else found

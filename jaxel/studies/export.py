@@ -6,7 +6,8 @@ from typing import Any
 
 import pandas as pd
 
-from jaxel.studies.measures import LARGEST_PARETO_K, LARGEST_RHAT, UNMIXED
+from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT
+from jaxel.studies.measures import UNMIXED
 
 DOMINATED = "†"
 

@@ -14,8 +14,6 @@ Rows = Float[np.ndarray, " replications"]
 UNMIXED = "unmixed"
 """The quantity that says whether a sampler's draws failed their diagnostic."""
 
-LARGEST_RHAT, LARGEST_PARETO_K = 1.05, 0.7
-
 FLAGS = ("covered", "rejected", "preferred", UNMIXED)
 """The quantities that are 0 or 1."""
 

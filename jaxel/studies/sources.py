@@ -17,7 +17,7 @@ from jaxel import datasets
 from jaxel.models.data import as_rows
 from jaxel.models.model import Model
 from jaxel.studies.designs import DESIGNS
-from jaxel.studies.distributions import as_arguments, build_distribution, true_value
+from jaxel.studies.distributions import as_arguments, build_distribution, is_binary, true_value
 from jaxel.studies.settings import Table, Truth, call_with, choice, one_of, parse, refuse_unknown, within
 from jaxel.studies.workspace import Workspace
 from jaxel.tables import ReadOptions
@@ -42,6 +42,8 @@ class Source:
     model: Callable[[Any], Model] | None = None
     traced: bool = True
     is_fixed: bool = False
+    is_binary: bool = False
+    """Whether the distribution gives only 0 and 1."""
     population: pd.DataFrame | None = None
     """The table that is analysed or resampled."""
 
@@ -102,7 +104,11 @@ def _from_distribution(table: Table) -> Source:
     shape = (fields.n,) if fields.columns is None else (fields.n, fields.columns)
     if fields.columns is not None and distribution.shape():
         raise ValueError("columns repeats a scalar distribution, and this one is not")
-    return Source(lambda key: distribution.sample(key, shape), functools.partial(true_value, distribution))
+    return Source(
+        lambda key: distribution.sample(key, shape),
+        functools.partial(true_value, distribution),
+        is_binary=is_binary(distribution),
+    )
 
 
 def _from_design(table: Table) -> Source:

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import jaxel
+from tests.textbook import chi2_fit
 
 
 @pytest.fixture(scope="session")
@@ -18,4 +19,4 @@ def wages():
 
 @pytest.fixture(scope="session")
 def wage_fit(wages):
-    return jaxel.fit(jaxel.models.regression("wage ~ educ + exper + union", wages))
+    return chi2_fit(jaxel.models.regression("wage ~ educ + exper + union", wages))

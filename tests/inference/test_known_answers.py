@@ -8,6 +8,7 @@ import pytest
 import jaxel
 from jaxel import Status, models
 from tests.oracles import HARD, REFERENCE, table
+from tests.textbook import chi2_fit
 
 
 def reference(*kinds):
@@ -34,7 +35,7 @@ def fields(test):
 def test_mean_intervals(case):
     frame, inputs = table(case["data"]), case["inputs"]
     model = models.mean(frame["x"], counts=frame.get("count"))
-    fit = jaxel.fit(model, jaxel.Adjusted(inputs["a"]) if "a" in inputs else "el")
+    fit = chi2_fit(model, jaxel.Adjusted(inputs["a"]) if "a" in inputs else "el")
     check(case, interval=fit.confint("mean", inputs["level"]))
 
 
@@ -42,18 +43,18 @@ def test_mean_intervals(case):
 def glm(data, family):
     frame = table(data)
     offset = np.log(frame["exposure"]) if "exposure" in frame else None
-    return jaxel.fit(models.regression("y ~ x1 + x2 + x3", frame, family, offset))
+    return chi2_fit(models.regression("y ~ x1 + x2 + x3", frame, family, offset))
 
 
 @reference("variance", "correlation", "two_sample", "dispersion")
 def test_one_parameter_among_others(case):
     frame = table(case["data"])
     name, fit = {
-        "variance": lambda: ("variance", jaxel.fit(models.variance(frame.x))),
-        "correlation": lambda: ("correlation", jaxel.fit(models.correlation(frame.x1, frame.x2))),
+        "variance": lambda: ("variance", chi2_fit(models.variance(frame.x))),
+        "correlation": lambda: ("correlation", chi2_fit(models.correlation(frame.x1, frame.x2))),
         "two_sample": lambda: (
             "difference",
-            jaxel.fit(models.two_sample(frame.y[frame.group == 1], frame.y[frame.group == 2])),
+            chi2_fit(models.two_sample(frame.y[frame.group == 1], frame.y[frame.group == 2])),
         ),
         "dispersion": lambda: ("dispersion", glm(case["data"], "quasipoisson")),
     }[case["kind"]]()
@@ -64,7 +65,7 @@ def test_one_parameter_among_others(case):
 @reference("quantile")
 def test_quantiles(case):
     inputs = case["inputs"]
-    fit = jaxel.fit(models.quantile(table(case["data"]).x, inputs["tau"]))
+    fit = chi2_fit(models.quantile(table(case["data"]).x, inputs["tau"]))
     check(case, statistic=fit.test(inputs["value"]).statistic, interval=fit.confint("quantile"))
 
 
@@ -97,7 +98,7 @@ def test_glm_hypotheses(case):
 def test_units(case):
     frame, inputs = table(case["data"]), case["inputs"]
     frame["x2"] = inputs["x2_scale"] * frame["x2"] + inputs["x2_shift"]
-    fit = jaxel.fit(models.regression("y ~ x1 + x2 + x3", frame))
+    fit = chi2_fit(models.regression("y ~ x1 + x2 + x3", frame))
     check(
         case, statistic=[fit.test({name: 0}).statistic for name in fit.names[1:]], interval=fit.confint("x1")
     )
@@ -105,14 +106,14 @@ def test_units(case):
 
 @reference("anova")
 def test_anova(case):
-    test = jaxel.fit(models.regression("y ~ C(group)", table(case["data"]))).test(
+    test = chi2_fit(models.regression("y ~ C(group)", table(case["data"]))).test(
         "C(group)[T.2] = C(group)[T.3] = 0"
     )
     check(case, common_mean=test.params[0], **fields(test))
 
 
 def iv_fit(case, method):
-    return jaxel.fit(models.iv("y ~ [x ~ z1 + z2 + z3 + z4] + w", table(case["data"])), method)
+    return chi2_fit(models.iv("y ~ [x ~ z1 + z2 + z3 + z4] + w", table(case["data"])), method)
 
 
 @reference("gmm_two_step")
@@ -181,7 +182,7 @@ def test_hard_means(case):
 
     def job():
         model = models.mean(np.array(data["x"], float), counts=data.get("weights"))
-        fit = jaxel.fit(model, "etel" if query["op"].startswith("etel") else "el")
+        fit = chi2_fit(model, "etel" if query["op"].startswith("etel") else "el")
         return fit.test(query["mu"]) if "mu" in query else {"interval": fit.confint("mean", query["level"])}
 
     expecting(case, job)
@@ -192,7 +193,7 @@ def test_hard_regressions(case):
     query = case["query"]
 
     def job():
-        fit = jaxel.fit(
+        fit = chi2_fit(
             models.regression(
                 "y ~ x", case["data"], "binomial" if query["op"] == "logistic_fit" else "gaussian"
             )
@@ -204,7 +205,7 @@ def test_hard_regressions(case):
 
 def hard_iv(name):
     y, x, z = (np.array(HARD[name]["data"][key]) for key in "yxz")
-    return jaxel.fit(models.iv(y, x[:, None], z.reshape(len(y), -1)))
+    return chi2_fit(models.iv(y, x[:, None], z.reshape(len(y), -1)))
 
 
 def test_the_better_of_two_optima():

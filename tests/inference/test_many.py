@@ -113,3 +113,11 @@ def test_coverage_and_table_of_a_logistic_slope_from_counts():
     lower, upper = fits.confint("beta[1]").T
     np.testing.assert_allclose(((lower < np.log(2.25)) & (np.log(2.25) < upper)).mean(), 0.95, atol=0.015)
     assert jnp.shape(fits.probabilities) == (2000, 4)
+
+
+def test_a_second_batch_compiles_nothing(compilations):
+    samples = np.random.default_rng(0).normal(size=(2, 3, 40))
+    jaxel.fit_many(models.mean, samples[0]).test(0.1)
+    with compilations() as seen:
+        jaxel.fit_many(models.mean, samples[1]).test(0.1)
+    assert not seen

@@ -11,13 +11,14 @@ from scipy import optimize, special, stats
 import jaxel
 from jaxel import Status, models
 from tests.oracles import CRITICAL, el_statistic, least, table
+from tests.textbook import chi2_fit
 
 X = table("skewed.csv").x.to_numpy()
 
 
 @pytest.mark.parametrize(("name", "power", "excess"), [("skewness", 3, 0), ("kurtosis", 4, 3)])
 def test_shape(name, power, excess):
-    fit = jaxel.fit(getattr(models, name)(1e6 + X))
+    fit = chi2_fit(getattr(models, name)(1e6 + X))
     np.testing.assert_allclose(fit.params[2], {3: stats.skew, 4: stats.kurtosis}[power](X))
 
     def statistic(free, value):
@@ -35,14 +36,14 @@ def test_shape(name, power, excess):
 
 def test_a_conditional_mean_is_the_mean_of_its_subgroup():
     where = np.arange(40) % 3 > 0
-    ends = jaxel.fit(models.conditional_mean(X, where)).confint("mean")
+    ends = chi2_fit(models.conditional_mean(X, where)).confint("mean")
     np.testing.assert_allclose([el_statistic(X[where] - end) for end in ends], CRITICAL, rtol=1e-7)
 
 
 def test_probit_with_factors_and_an_interaction_matches_statsmodels():
     frame, formula = table("binary.csv"), "y ~ x1 * C(x3)"
     fit, theirs = (
-        jaxel.fit(models.regression(formula, frame, "probit")),
+        chi2_fit(models.regression(formula, frame, "probit")),
         smf.probit(formula, frame).fit(disp=0, cov_type="HC0", tol=1e-12),
     )
     np.testing.assert_allclose(
@@ -54,7 +55,7 @@ def test_probit_with_factors_and_an_interaction_matches_statsmodels():
 def test_a_regression_with_weighted_or_dependent_rows(option):
     frame = table("line.csv").assign(k=lambda frame: 1 + frame.index % 3, g=lambda frame: frame.index // 3)
     value = {"cluster": "g", "block": 3}.get(option, "k")
-    fit = jaxel.fit(models.regression("y ~ x", frame, **{option: value}))
+    fit = chi2_fit(models.regression("y ~ x", frame, **{option: value}))
     clustered = {"cov_type": "cluster", "cov_kwds": {"groups": frame.g, "use_correction": False}}
     theirs = {
         "counts": lambda: smf.ols("y ~ x", frame.loc[frame.index.repeat(frame.k)]).fit(cov_type="HC0"),
@@ -69,7 +70,7 @@ def test_a_score_model_gives_the_mle_although_its_code_has_branches():
             x, theta["location"], jnp.exp(theta["log_scale"])
         ) + jnp.maximum(x, 0)
 
-    fit = jaxel.fit(models.score(log_density, X, {"location": 0.0, "log_scale": 1.0}))
+    fit = chi2_fit(models.score(log_density, X, {"location": 0.0, "log_scale": 1.0}))
     location, scale = stats.logistic.fit(X)
     np.testing.assert_allclose(fit.params, [location, np.log(scale)], rtol=1e-7)
 
@@ -77,7 +78,7 @@ def test_a_score_model_gives_the_mle_although_its_code_has_branches():
 def test_regression_through_the_origin_keeps_the_moment_of_the_intercept():
     frame = table("line.csv")
     x, y = frame.x.to_numpy(), frame.y.to_numpy()
-    fit = jaxel.fit(
+    fit = chi2_fit(
         models.regression("y ~ 0 + x", frame).with_moments(lambda beta, row: row["y"] - row["x"] @ beta)
     )
     value, place = least(
@@ -92,7 +93,7 @@ def test_a_known_population_rate():
     """The fertility table of Chaudhuri, Mondal and Yin (2017), whose likelihood has a closed form."""
     cells = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "count": [5903, 230, 5157, 350]})
     model = models.regression("y ~ x", cells, "binomial", counts="count")
-    fit = jaxel.fit(model.with_moments(lambda beta, y: y - 0.06179, cells.y))
+    fit = chi2_fit(model.with_moments(lambda beta, y: y - 0.06179, cells.y))
     np.testing.assert_allclose(
         [*fit.params, fit.overidentification.statistic], [-3.017307, 0.554960, 30.6523], rtol=2e-6
     )
@@ -123,7 +124,7 @@ def euler_statistic(economy, discount, risk):
 
 def test_an_euler_equation_with_a_pytree_parameter_and_bounds(economy):
     def fit_within(**bounds):
-        return jaxel.fit(jaxel.Model(euler, economy, {"discount": 0.5, "risk": 10.0}, bounds=bounds))
+        return chi2_fit(jaxel.Model(euler, economy, {"discount": 0.5, "risk": 10.0}, bounds=bounds))
 
     fit = fit_within(discount=(0, 1.5), risk=(0, None))
     minimum, place = least(lambda theta: euler_statistic(economy, *theta), [0.97, 2], [0.001, 0.1])
@@ -174,16 +175,16 @@ def test_a_start_at_a_false_optimum_is_left():
         )
 
     np.testing.assert_allclose(
-        jaxel.fit(jaxel.Model(moments, x, 0.0)).params, least(statistic, 3, 0.1)[1], rtol=1e-6
+        chi2_fit(jaxel.Model(moments, x, 0.0)).params, least(statistic, 3, 0.1)[1], rtol=1e-6
     )
 
 
 def test_a_group_that_does_not_vary_is_known_exactly():
     for known, other, sign in (np.zeros(8), X, 1), (np.full(8, 0.1), X, -1):
-        fit = jaxel.fit(models.two_sample(*[known, other][::sign]))
+        fit = chi2_fit(models.two_sample(*[known, other][::sign]))
         ends = known[0] + sign * fit.confint("difference")
         np.testing.assert_allclose([el_statistic(X - end) for end in ends], CRITICAL, rtol=1e-7)
-    fit = jaxel.fit(models.two_sample(np.zeros(8), X))
+    fit = chi2_fit(models.two_sample(np.zeros(8), X))
     assert (fit.test({"mean": 0.1}).status, fit.test({"mean": 0}).p_value) == (Status.INFEASIBLE, 1)
 
 
@@ -205,7 +206,7 @@ def failures():
     )
     yield lambda: regression("y ~ x1 + x2 + I(x1 - 2 * x2)", frame), "collinear with 'x1', 'x2'"
     yield (
-        lambda: regression("y ~ x1 + z", frame.assign(z=1 * (frame.index == 7))),
+        lambda: models.quantile_regression("y ~ x1 + z", frame.assign(z=1 * (frame.index == 7))),
         "row 7, .* singled out by 'z'",
     )
     yield lambda: regression("x1 ~ x2", frame, "poisson"), "must be non-negative, but row"
@@ -246,11 +247,11 @@ def failures():
 @pytest.mark.parametrize(("build", "cause"), list(failures()))
 def test_a_model_without_an_estimate_names_the_cause(build, cause):
     with pytest.raises(ValueError, match=cause):
-        jaxel.fit(build())
+        chi2_fit(build())
 
 
 def test_constant_data_have_a_test_but_no_interval():
-    fit = jaxel.fit(models.mean(np.full(40, 0.1)))
+    fit = chi2_fit(models.mean(np.full(40, 0.1)))
     assert (fit.params[0], fit.test(0.1).p_value, fit.test(0.2).p_value) == (0.1, 1, 0)
     with pytest.raises(ValueError, match="do not vary"):
         fit.confint()

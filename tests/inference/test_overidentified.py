@@ -8,6 +8,7 @@ from scipy import optimize, stats
 import jaxel
 from jaxel import models
 from tests.oracles import el_statistic, table
+from tests.textbook import chi2_fit
 
 
 def test_iterated_gmm_is_the_fixed_point_of_its_weights():
@@ -21,7 +22,7 @@ def test_iterated_gmm_is_the_fixed_point_of_its_weights():
         g = z * (y - x @ beta)[:, None]
         weighted = np.linalg.solve(g.T @ g, z.T @ x).T
         beta = np.linalg.solve(weighted @ z.T @ x, weighted @ z.T @ y)
-    fit = jaxel.fit(models.iv("y ~ [x ~ z1 + z2 + z3 + z4] + w", frame), "iterated_gmm")
+    fit = chi2_fit(models.iv("y ~ [x ~ z1 + z2 + z3 + z4] + w", frame), "iterated_gmm")
     np.testing.assert_allclose(fit.params, beta, rtol=1e-7)
     # The criterion is quadratic, so its intervals are Wald's.
     np.testing.assert_allclose(
@@ -35,7 +36,7 @@ def unit_variance(theta, x):
 
 def test_etels_robust_errors_are_schennachs_sandwich():
     x = np.random.default_rng(2).normal(0, 0.7, 250)
-    fit = jaxel.fit(jaxel.Model(unit_variance, x, 0.3), "etel")
+    fit = chi2_fit(jaxel.Model(unit_variance, x, 0.3), "etel")
 
     def equations(v):
         tau, kappa, tilt, theta = v[0], v[1:3], v[3:5], v[5]
@@ -57,12 +58,12 @@ def test_etels_robust_errors_are_schennachs_sandwich():
 
 def test_robust_errors_are_refused_for_el():
     with pytest.raises(ValueError, match="need method='etel'"):
-        _ = jaxel.fit(models.iv("y ~ [x ~ z1 + z2 + z3 + z4] + w", table("iv.csv"))).robust_std_errors
+        _ = chi2_fit(models.iv("y ~ [x ~ z1 + z2 + z3 + z4] + w", table("iv.csv"))).robust_std_errors
 
 
 def test_moments_that_no_weights_can_balance():
     with pytest.raises(ValueError, match="no parameter was found at which positive weights"):
-        jaxel.fit(jaxel.Model(unit_variance, np.linspace(0, 1, 250), 0.3), "etel")
+        chi2_fit(jaxel.Model(unit_variance, np.linspace(0, 1, 250), 0.3), "etel")
 
 
 def test_estimates_and_sets_under_weak_instruments_match_a_scan_of_the_whole_line():
@@ -72,7 +73,7 @@ def test_estimates_and_sets_under_weak_instruments_match_a_scan_of_the_whole_lin
         z, (u, v) = rng.normal(size=(24, 3)), rng.normal(size=(2, 24))
         x = z @ [0.35, 0.2, 0] + 0.8 * u + 0.6 * v
         y = x + u
-        fit = jaxel.fit(models.iv(y, x[:, None], z))
+        fit = chi2_fit(models.iv(y, x[:, None], z))
         scanned, minimum = (
             jaxel.solve(z * (y - grid[:, None] * x)[..., None]).statistic,
             fit.overidentification.statistic,
@@ -89,6 +90,6 @@ def test_estimates_and_sets_under_weak_instruments_match_a_scan_of_the_whole_lin
 
 def test_an_interval_encloses_a_second_root():
     x = np.random.default_rng(0).normal(4, 1, 40)
-    fit = jaxel.fit(jaxel.Model(lambda theta, x: x - jnp.square(theta), x, 1.0))
-    lower, upper = jaxel.fit(models.mean(x)).confint("mean") ** 0.5
+    fit = chi2_fit(jaxel.Model(lambda theta, x: x - jnp.square(theta), x, 1.0))
+    lower, upper = chi2_fit(models.mean(x)).confint("mean") ** 0.5
     np.testing.assert_allclose(fit.confidence_set(), [(-upper, -lower), (lower, upper)])

@@ -12,6 +12,7 @@ from scipy import stats
 import jaxel
 from jaxel import Status, models
 from tests.oracles import CRITICAL, el_statistic, least
+from tests.textbook import chi2_fit
 
 
 def profiled(wages, complete, start):
@@ -111,7 +112,7 @@ def test_simultaneous_intervals_use_the_largest_of_correlated_normals(wage_fit):
 def test_a_far_test_converges_until_no_weights_are_left():
     x = np.arange(12.0)
     y = x + np.random.default_rng(0).normal(size=12)
-    fit, steepest = jaxel.fit(models.regression("y ~ x", {"x": x, "y": y})), np.diff(y).max()
+    fit, steepest = chi2_fit(models.regression("y ~ x", {"x": x, "y": y})), np.diff(y).max()
     inside, outside = fit.test({"x": steepest - 1e-3}), fit.test({"x": steepest + 1e-3})
     assert (inside.status, outside.status) == (Status.CONVERGED, Status.INFEASIBLE)
     assert (outside.statistic, outside.p_value, fit.test({"x": -1e9}).status) == (
@@ -129,7 +130,7 @@ def test_profiles_find_the_lowest_of_several_local_minima():
     for _ in range(25):
         x = rng.lognormal(size=12)
         y = x + x * rng.normal(size=12)
-        fit = jaxel.fit(models.regression("y ~ x", {"x": x, "y": y}))
+        fit = chi2_fit(models.regression("y ~ x", {"x": x, "y": y}))
         for slope in [*fit.confint("x", 0.99), *(fit.params[1] + np.array([-3, 3]) * fit.std_errors[1])]:
             residuals = (
                 y - slope * x - np.linspace((y - slope * x).min(), (y - slope * x).max(), 1000)[:, None]
@@ -152,7 +153,7 @@ def test_real_tables_in_any_units_offsets_and_order(name, formula, family):
         frame = frame.assign(share=frame.NABOVE / (frame.NABOVE + frame.NBELOW))
         formula = "share ~ " + " + ".join(frame.columns[2:16])
     response, *regressors = formula.replace("~", "+").replace(" ", "").split("+")
-    fit = jaxel.fit(models.regression(formula, frame, family))
+    fit = chi2_fit(models.regression(formula, frame, family))
     theirs = sm.GLM.from_formula(formula, frame, family=getattr(sm.families, family.title())()).fit(
         cov_type="HC0", tol=1e-13
     )
@@ -166,7 +167,7 @@ def test_real_tables_in_any_units_offsets_and_order(name, formula, family):
 
     units = 10.0 ** np.resize([6, -5, 0, 3], len(regressors))
     changed = (frame[regressors] + 100 * frame[regressors].std()) * units
-    other = jaxel.fit(
+    other = chi2_fit(
         models.regression(f"y ~ {'+'.join(regressors[::-1])}", changed.assign(y=frame[response]), family)
     )
     np.testing.assert_allclose(
@@ -176,7 +177,7 @@ def test_real_tables_in_any_units_offsets_and_order(name, formula, family):
 
 def test_the_table_and_the_printed_fit(wages):
     gappy = wages.assign(educ=wages.educ.mask(wages.index < 3))
-    fit = jaxel.fit(models.regression("wage ~ educ + exper + union", gappy, missing="drop"))
+    fit = chi2_fit(models.regression("wage ~ educ + exper + union", gappy, missing="drop"))
     table = fit.summary(0.9)
     assert table.attrs == {"method": "el", "rows": 117, "rows_dropped": 3, "status": "CONVERGED", "notes": []}
     expected = np.c_[

@@ -14,6 +14,7 @@ from jaxel.inference.explore import Query
 from jaxel.inference.objective import Effort
 from jaxel.inference.profile import answer_queries
 from tests.oracles import CRITICAL, el_statistic, least
+from tests.textbook import chi2_fit
 
 CHI2 = {"calibration": "chi2"}
 
@@ -33,7 +34,7 @@ def economy(seed):
 
 
 def euler_fit(data):
-    return jaxel.fit(jaxel.Model(euler, data, np.array([0.9, 1.0]), names=["discount", "risk"]))
+    return chi2_fit(jaxel.Model(euler, data, np.array([0.9, 1.0]), names=["discount", "risk"]))
 
 
 @pytest.mark.parametrize("seed", [0, 2, 4, 6, 8, 10])
@@ -70,7 +71,7 @@ def two_roots(theta, row):
 def test_a_value_that_fits_better_than_the_estimate_is_reported():
     x = np.random.default_rng(1).normal(size=(100, 3))
     x = (x - x.mean(0)) * [1.5, 30, 1] + [4, -2, 0]  # The moments balance exactly at (-2, 0).
-    fit = jaxel.fit(jaxel.Model(two_roots, x, np.array([2.0, 0.0]), names=["a", "b"]))
+    fit = chi2_fit(jaxel.Model(two_roots, x, np.array([2.0, 0.0]), names=["a", "b"]))
     assert fit.params[0] > 0
     for question in (
         lambda: fit.test("a = -2", **CHI2),
@@ -79,7 +80,7 @@ def test_a_value_that_fits_better_than_the_estimate_is_reported():
     ):
         with pytest.raises(jaxel.NumericalError, match="fits the moments better than the estimate"):
             question()
-    refitted = jaxel.fit(jaxel.Model(two_roots, x, np.array([-2.5, 0.0]), names=["a", "b"]))
+    refitted = chi2_fit(jaxel.Model(two_roots, x, np.array([-2.5, 0.0]), names=["a", "b"]))
     np.testing.assert_allclose(refitted.test("a = -2", **CHI2).statistic, 0, atol=1e-9)
 
     # The worse root is then a second piece of the set, past a stretch that is infeasible.
@@ -100,7 +101,7 @@ def weakly_instrumented(seed):
 def test_an_intercepts_set_has_both_half_lines(seed):
     """In these samples, one half-line lies in a valley of the profile that does not hold the estimate."""
     y, x, z = weakly_instrumented(seed)
-    fit = jaxel.fit(models.iv(y, x, z))
+    fit = chi2_fit(models.iv(y, x, z))
 
     def profile(intercept):
         def statistic(angle):
@@ -127,7 +128,7 @@ def test_the_ends_for_equal_values_move_with_their_mean():
     @jax.jit
     @jax.jacrev
     def slopes(x, counts, weights):
-        return jaxel.fit(models.mean(x, counts=counts, sampling_weights=weights)).confint("mean", **CHI2)
+        return chi2_fit(models.mean(x, counts=counts, sampling_weights=weights)).confint("mean", **CHI2)
 
     uneven, even = np.arange(10.0) % 4, np.ones(10)
     for value in 0.0, np.log(2):
@@ -142,13 +143,13 @@ def test_the_ends_of_a_difference_move_with_a_group_of_equal_values(x64):
     y = np.random.default_rng(0).exponential(size=12)
 
     def ends(x):
-        return jaxel.fit(models.two_sample(x, y)).confint("difference", **CHI2)
+        return chi2_fit(models.two_sample(x, y)).confint("difference", **CHI2)
 
     np.testing.assert_allclose(jax.jit(jax.jacfwd(ends))(jnp.full(8, 0.3)), np.full((2, 8), -1 / 8))
 
 
 def test_an_end_is_differentiable_in_the_critical_value(x64):
-    objective = jaxel.fit(models.iv(*weakly_instrumented(5)))._fitted.objective
+    objective = chi2_fit(models.iv(*weakly_instrumented(5)))._fitted.objective
     no = np.zeros(2, bool)
 
     def ends(critical):
@@ -161,3 +162,13 @@ def test_an_end_is_differentiable_in_the_critical_value(x64):
     differences = (with_slopes(1.001)[0] - with_slopes(0.999)[0]) / 0.002
     np.testing.assert_allclose(with_slopes(1.0)[1], differences, rtol=1e-4)
     assert differences[0] < 0 < differences[1]
+
+
+def test_a_useless_instrument_leaves_a_gap_far_narrower_than_a_standard_error():
+    z, v, noise = np.random.default_rng(0).normal(size=(3, 50))
+    z -= z.mean()
+    x = v - 0.99 * z * (z @ v) / (z @ z)
+    fit = chi2_fit(models.iv("y ~ [x ~ z]", {"y": 1.8 * x + 0.6 * noise + 0.2 * z, "x": x, "z": z}))
+    (_, below), (above, _) = fit.confidence_set("x", 0.8)
+    assert below < 1.8 < above < below + fit.std_errors[1] / 100
+    np.testing.assert_allclose([fit.test({"x": end}).p_value for end in (below, above)], 0.2, rtol=1e-3)

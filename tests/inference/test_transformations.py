@@ -8,6 +8,7 @@ import pytest
 import jaxel
 from jaxel import Status, models
 from tests.oracles import table
+from tests.textbook import chi2_fit
 
 X = table("skewed.csv").x.to_numpy()
 DIRECTION = np.random.default_rng(0).normal(size=40)
@@ -21,7 +22,7 @@ def test_a_batch_in_float32_gives_each_its_answer_or_its_status():
     samples = np.stack([X, X**2, np.where(np.arange(40) == 3, np.nan, X), 100 + X]).astype(np.float32)
 
     def analyse(x):
-        fit = jaxel.fit(models.mean(x))
+        fit = chi2_fit(models.mean(x))
         test = fit.test(3.0, calibration="f")
         return fit.params[0], fit.confint("mean"), test.p_value, fit.p_values(), fit.status, test.status
 
@@ -37,7 +38,7 @@ def test_a_batch_in_float32_gives_each_its_answer_or_its_status():
 
 def test_the_upper_end_for_a_mean_loss_has_the_worst_case_weights_as_its_gradient(x64):
     def upper(x):
-        return jaxel.fit(models.mean(x)).confint("mean")[1]
+        return chi2_fit(models.mean(x)).confint("mean")[1]
 
     def second_order(x):  # Inside `scan`, where JAX 0.10 forgets a custom derivative after one use.
         return jax.lax.scan(lambda _, x: (None, upper(x)), None, x[None])[1][0]
@@ -59,7 +60,7 @@ def unit_variance(theta, x):
 @pytest.mark.parametrize("method", ["el", "gmm"])
 def test_every_result_of_an_overidentified_fit_is_differentiable(method, x64):
     def results(t):
-        fit = jaxel.fit(jaxel.Model(unit_variance, X + t * DIRECTION, [3.0, 5.0]), method)
+        fit = chi2_fit(jaxel.Model(unit_variance, X + t * DIRECTION, [3.0, 5.0]), method)
         numbers = [fit.params, fit.std_errors, fit.overidentification.statistic]
         if method == "el":
             numbers += [fit.confint("theta[0]"), fit.test({"theta[1]": 4 + t}).statistic]
@@ -72,13 +73,13 @@ def test_every_result_of_an_overidentified_fit_is_differentiable(method, x64):
 
 def test_moments_may_close_over_a_traced_value(x64):
     def estimate(power):
-        return jaxel.fit(jaxel.Model(lambda theta, x: x**power - theta, X, 0.0)).params[0]
+        return chi2_fit(jaxel.Model(lambda theta, x: x**power - theta, X, 0.0)).params[0]
 
     np.testing.assert_allclose(jax.jit(jax.grad(estimate))(0.5), (X**0.5 * np.log(X)).mean())
 
 
 def test_a_fit_made_eagerly_answers_traced_questions():
-    fit = jaxel.fit(models.mean(X))
+    fit = chi2_fit(models.mean(X))
     values = jnp.array([3.0, 4.0])
     found = jax.jit(jax.vmap(lambda value: fit.test(value).statistic))(values)
     np.testing.assert_allclose(found, [fit.test(value).statistic for value in (3.0, 4.0)], rtol=1e-4)
@@ -87,7 +88,7 @@ def test_a_fit_made_eagerly_answers_traced_questions():
 def test_nearby_sizes_and_other_questions_compile_nothing(wage_fit, wages, compilations):
     wage_fit.confint()
     with compilations() as seen:
-        fit = jaxel.fit(models.regression("wage ~ educ + exper + union", wages[:101]))
+        fit = chi2_fit(models.regression("wage ~ educ + exper + union", wages[:101]))
         (
             fit.test("educ = exper = 0.6"),
             fit.test({"union": 0}),

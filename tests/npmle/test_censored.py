@@ -12,6 +12,7 @@ import jaxel
 from jaxel import Status
 from jaxel.npmle import censored_mean
 from tests.oracles import CRITICAL, REFERENCE, el_statistic, table
+from tests.textbook import chi2_fit
 
 TIME = np.array([1, 1.5, 2, 3, 4, 5, 6, 5, 4, 1, 2, 4.5])
 EVENT = np.array([1, 1, 0, 1, 0, 1, 1, 1, 1, 0, 0, 1])
@@ -47,7 +48,7 @@ def test_stored_answers(case):
         "probability": lambda t: t > inputs["t0"],
         "restricted_mean": lambda t: jnp.minimum(t, inputs["t0"]),
     }
-    fit = jaxel.fit(censored_mean(frame.time, frame.event, of[inputs["functional"]]))
+    fit = chi2_fit(censored_mean(frame.time, frame.event, of[inputs["functional"]]))
     found = {
         "estimate": fit.params[0],
         "statistic": fit.test(inputs["value"]).statistic,
@@ -58,9 +59,9 @@ def test_stored_answers(case):
 
 
 def test_the_small_example_by_the_mean_and_by_a_probability():
-    fit = jaxel.fit(censored_mean(TIME, EVENT))
+    fit = chi2_fit(censored_mean(TIME, EVENT))
     np.testing.assert_allclose([fit.params[0], fit.test(3.5).statistic], [4.065923, 1.246634], atol=1e-6)
-    fit = jaxel.fit(censored_mean(TIME, EVENT == 1, lambda t: t > 3))
+    fit = chi2_fit(censored_mean(TIME, EVENT == 1, lambda t: t > 3))
     np.testing.assert_allclose([fit.params[0], fit.test(0.5).statistic], [0.707143, 1.675727], atol=1e-6)
     greenwood = fit.params[0] * np.sqrt(sum(1 / (r * (r - 1)) for r in (12, 10, 7)))
     np.testing.assert_allclose(fit.std_errors, greenwood)
@@ -70,7 +71,7 @@ def test_the_small_example_by_the_mean_and_by_a_probability():
 
 
 def test_up_to_the_edge_of_the_event_times():
-    fit = jaxel.fit(censored_mean(TIME, EVENT))
+    fit = chi2_fit(censored_mean(TIME, EVENT))
     for mean in 1 + 1e-9, 1.2, 5.999:
         np.testing.assert_allclose(
             fit.test(mean).statistic, em_statistic(TIME, EVENT, lambda t, m=mean: t - m), rtol=1e-7
@@ -86,7 +87,7 @@ def test_no_censoring_is_ordinary_el_and_counts_are_repeated_rows():
 
 
 def test_several_constraints_at_once():
-    fit = jaxel.fit(censored_mean(TIME, EVENT, {"mean": lambda t: t, "late": lambda t: t > 4}))
+    fit = chi2_fit(censored_mean(TIME, EVENT, {"mean": lambda t: t, "late": lambda t: t > 4}))
     test = fit.test({"mean": 3.5, "late": 0.5})
     np.testing.assert_allclose(
         [test.statistic, test.df], [em_statistic(TIME, EVENT, lambda t: np.c_[t - 3.5, (t > 4) - 0.5]), 2]
@@ -96,7 +97,7 @@ def test_several_constraints_at_once():
 
 def test_a_difference_between_groups_and_the_note_on_a_censored_tail():
     trial = jaxel.datasets.leukaemia()
-    fit = jaxel.fit(censored_mean(trial.weeks, trial.relapsed, group=trial.treatment))
+    fit = chi2_fit(censored_mean(trial.weeks, trial.relapsed, group=trial.treatment))
     treated, control = (
         (part.weeks.to_numpy(), part.relapsed.to_numpy()) for _, part in trial.groupby("treatment")
     )
@@ -110,7 +111,7 @@ def test_a_difference_between_groups_and_the_note_on_a_censored_tail():
     assert (
         "restricted mean: that of min(T, 35)" in str(fit).splitlines()[-1] == fit.summary().attrs["notes"][0]
     )
-    assert not jaxel.fit(censored_mean(TIME, EVENT)).notes
+    assert not chi2_fit(censored_mean(TIME, EVENT)).notes
 
 
 def test_survival_to_the_end_of_follow_up_in_one_and_two_samples():
@@ -120,14 +121,14 @@ def test_survival_to_the_end_of_follow_up_in_one_and_two_samples():
     whole, first, second = (
         SurvfuncRight(time[rows], event[rows]) for rows in (group < 2, group == 0, group == 1)
     )
-    fit = jaxel.fit(censored_mean(time, event, lambda t: t > 20))
+    fit = chi2_fit(censored_mean(time, event, lambda t: t > 20))
     np.testing.assert_allclose(
         [fit.params[0], fit.std_errors[0]], [whole.surv_prob[-1], whole.surv_prob_se[-1]], rtol=0.01
     )
     np.testing.assert_allclose(
         fit.confint("mean", calibration="chi2"), jaxel.npmle.kaplan_meier(time, event).confint(20), rtol=1e-6
     )
-    both = jaxel.fit(censored_mean(time, event, lambda t: t > 20, group=group))
+    both = chi2_fit(censored_mean(time, event, lambda t: t > 20, group=group))
     np.testing.assert_allclose(both.params.cumsum(), [first.surv_prob[-1], second.surv_prob[-1]])
     assert not fit.notes
     assert not both.notes
@@ -142,7 +143,7 @@ def test_both_groups_means_are_restricted_to_the_shorter_follow_up():
 
 def test_a_traced_function_that_varies_beyond_the_data_has_a_status(x64):
     def fitted(event):
-        fit = jaxel.fit(censored_mean(TIME, event, lambda t: t))
+        fit = chi2_fit(censored_mean(TIME, event, lambda t: t))
         return fit.params[0], fit.status
 
     params, statuses = jax.jit(jax.vmap(fitted))(np.stack([EVENT, EVENT * (TIME < 6)]))
@@ -226,9 +227,9 @@ def test_coverage_in_a_study(write_config, tmp_path):
         (lambda: censored_mean(TIME, EVENT, group=TIME), "two different labels"),
         (lambda: censored_mean(TIME, EVENT, group=EVENT), "no events in the group 0"),
         (lambda: censored_mean(TIME, EVENT, cluster=TIME), "not calibrated with cluster"),
-        (lambda: jaxel.fit(censored_mean(TIME, EVENT), "etel"), "a method other than EL needs"),
-        (lambda: jaxel.fit(censored_mean(TIME, EVENT)).test(3, calibration="bootstrap"), "independent rows"),
-        (lambda: jaxel.fit(censored_mean(TIME, EVENT)).probabilities, "independent rows"),
+        (lambda: chi2_fit(censored_mean(TIME, EVENT), "etel"), "a method other than EL needs"),
+        (lambda: chi2_fit(censored_mean(TIME, EVENT)).test(3, calibration="bootstrap"), "independent rows"),
+        (lambda: chi2_fit(censored_mean(TIME, EVENT)).probabilities, "independent rows"),
     ],
 )
 def test_bad_input_names_its_cause(job, cause):

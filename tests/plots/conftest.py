@@ -7,6 +7,7 @@ import pytest
 from matplotlib import pyplot
 
 import jaxel
+from tests.textbook import chi2_fit
 
 
 @pytest.fixture(autouse=True)
@@ -39,12 +40,12 @@ def households(engel):
 
 @pytest.fixture
 def line(engel):
-    return jaxel.fit(jaxel.models.regression("foodexp ~ income", engel))
+    return chi2_fit(jaxel.models.regression("foodexp ~ income", engel))
 
 
 @pytest.fixture
 def means(households):
-    return jaxel.fit(jaxel.models.mean(households))
+    return chi2_fit(jaxel.models.mean(households))
 
 
 @pytest.fixture

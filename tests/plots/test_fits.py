@@ -7,6 +7,7 @@ from scipy import optimize, stats
 import jaxel
 from jaxel import plots
 from tests.oracles import el_statistic
+from tests.textbook import chi2_fit, chi2_fit_many
 
 
 def span(patch):
@@ -41,7 +42,7 @@ def test_a_profile_has_a_gap_beyond_the_hull(means):
 def test_a_weak_instrument_has_two_shaded_pieces_and_arrows():
     z, u, v = np.random.default_rng(10).normal(size=(3, 60))
     x = 0.1 * z + u + 0.5 * v
-    fit = jaxel.fit(jaxel.models.iv(x + u, x[:, None], z[:, None]))
+    fit = chi2_fit(jaxel.models.iv(x + u, x[:, None], z[:, None]))
     (_, below), (above, _) = fit.confidence_set("beta[0]")
     ax = fit.plot()
     left, right = map(span, ax.patches)
@@ -80,7 +81,7 @@ def test_the_weights_under_a_hypothesis_are_owens(means, households):
 
 
 def test_counted_rows_weigh_as_their_copies_would(drawn):
-    fit = jaxel.fit(jaxel.models.mean([-1.0, 5.0, 2.0], counts=[3, 0, 1]))
+    fit = chi2_fit(jaxel.models.mean([-1.0, 5.0, 2.0], counts=[3, 0, 1]))
     ax = plots.weights(fit, 0.0)
     np.testing.assert_allclose(ax.lines[0].get_xydata(), [[-1, 2 / 9], [2, 1 / 3]], rtol=1e-6)
     np.testing.assert_allclose(drawn(ax, "equal weights").get_ydata(), 1 / 4)
@@ -104,7 +105,7 @@ def test_rows_of_very_different_units_are_standardised(line):
 def test_many_fits_are_ranked_and_their_failures_counted(drawn):
     rows = np.random.default_rng(0).normal(size=(8, 30))
     rows[3] = np.nan
-    ax = jaxel.fit_many(jaxel.models.mean, rows).plot()
+    ax = chi2_fit_many(jaxel.models.mean, rows).plot()
     np.testing.assert_allclose(drawn(ax, "estimate").get_ydata(), np.sort(rows.mean(1))[:-1])
     assert "1 failed" in ax.get_xlabel()
 

@@ -38,6 +38,22 @@ def test_coverage_of_binary_data_is_a_binomial_sum_and_leaving_the_hull_is_no_fa
     assert_within_error(summary, [chi2, 1 - chi2, 0, f] * 2)
 
 
+def test_a_study_adds_support_only_on_request(run):
+    summary = run("""
+        replications = 4000
+        data = { distribution = "Bernoulli", probs = 0.05, n = 12 }
+        analysis = [
+            { name = "textbook", model = "mean", measures = ["coverage"] },
+            { name = "auto", model = "mean", support = "auto", measures = ["coverage"] },
+            { name = "bounds", model = "mean", support = [0, 1], measures = ["coverage"] },
+        ]
+    """)
+    k = np.arange(13)
+    statistic = 2 * (stats.binom.logpmf(k, 12, k / 12) - stats.binom.logpmf(k, 12, 0.05))
+    covered = stats.binom.pmf(k, 12, 0.05) * (statistic < stats.chi2.ppf(0.95, 1))
+    assert_within_error(summary, [covered[1:].sum(), covered.sum(), covered.sum()])
+
+
 def test_an_unbounded_density_beside_the_classical_estimators(run):
     family = 'family = "generalized_laplace", shape = 0.2, skew = -1'
     summary = run(f"""
@@ -211,7 +227,7 @@ def test_a_one_sided_test_has_a_one_sided_interval(write_config):
 def test_the_set_for_weak_instruments_covers_where_its_test_accepts(run, folder):
     analysis = 'model = "iv"\nparameter = "x"\ntest = "weak_iv"\nmeasures = ["coverage", "size", "length"]'
     data = 'design = "weak_iv"\ninstruments = 1\nconcentration = 0.5\nendogeneity = 0.9'
-    run(config(f"{analysis}\nlevel = 0.6", data=data, n=50, replications=12, truth=None))
+    run(config(f"{analysis}\nlevel = 0.6", data=data, n=50, replications=20, truth=None))
     rows = jaxel.load(folder).replications.query("`0/status` == 0")
     assert (rows["0/x/covered"] != rows["0/x/rejected"]).all()
     assert np.isinf(rows["0/x/length"][rows["0/x/rejected"].astype(bool)]).any()  # The truth is in a gap.

@@ -24,13 +24,18 @@ def _of_one(name: str, **numbers: Any) -> Findings:
 
 
 def _kaplan_meier(
-    analysis: Analysis, time: Any, event: Any, at: Any = None, quantile: float = 0.5
+    analysis: Analysis,
+    time: Any,
+    event: Any,
+    at: Any = None,
+    quantile: float = 0.5,
+    calibration: str = "chi2",
 ) -> Findings:
     curve = npmle.kaplan_meier(time, event)
     if at is None:
-        lower, upper = curve.quantile_confint(quantile, analysis.level)
+        lower, upper = curve.quantile_confint(quantile, analysis.level, calibration=calibration)
         return _of_one("quantile", estimate=curve.quantile(quantile), lower=lower, upper=upper)
-    lower, upper = curve.confint(at, analysis.level)
+    lower, upper = curve.confint(at, analysis.level, calibration=calibration)
     return _of_one("survival", estimate=curve.survival(at), lower=lower, upper=upper)
 
 

@@ -17,6 +17,7 @@ from jaxel.inference.intervals import each_entry, intervals, pieces
 from jaxel.inference.objective import Effort
 from jaxel.inference.result import Fit
 from jaxel.inference.testing import hypothesis_test, overidentification_test
+from jaxel.models.quantiles import is_quantile
 from jaxel.runtime.precision import AnyArray, is_traced
 from jaxel.runtime.status import Status
 from jaxel.studies.analyses.base import Findings, Target, contains, worst
@@ -46,7 +47,10 @@ class FitAnalysis(OfModel):
         self.method, self.test = self.read_method(settings.method), choice(settings.test, _TESTS, "test")
         self.calibration = choice(settings.calibration, CALIBRATIONS, "calibration")
         self.alternative = choice(settings.alternative, ["two-sided", "greater", "less"], "alternative")
-        plain = self.calibration in ("chi2", "f") and self.alternative == "two-sided"
+        plain = (
+            self.calibration in ("chi2", "f", *["auto"] * (self.test == "weak_iv"))
+            and self.alternative == "two-sided"
+        )
         if self.test != "lr" and (not plain or settings.simultaneous or settings.overidentification):
             raise ValueError(f"test = {self.test!r} is a two-sided test of the parameters, by 'chi2' or 'f'")
         self.finds_sets = self.test == "weak_iv" and any(
@@ -63,8 +67,7 @@ class FitAnalysis(OfModel):
         """One hypothesis. What is not used is never compiled."""
         test = hypothesis_test(fitted, contrasts, value, self.alternative, calibration)
         statistic, df, most_df, p_value = test.statistic, test.df, len(value), test.p_value
-        if self.test == "weak_iv":
-            extra = max(int(fitted.rank) - fitted.num_params, 0)
+        if self.test == "weak_iv" and (extra := max(int(fitted.rank) - fitted.num_params, 0)):
             statistic, df, most_df = (
                 statistic + fitted.objective.estimate.minimum,
                 df + extra,
@@ -89,7 +92,7 @@ class FitAnalysis(OfModel):
 
         def over(function: Any, *arguments: Any) -> Any:
             """Traced, the tests share one piece of compiled code."""
-            if traced and len(arguments[0]) > 1:
+            if traced and len(arguments[0]) > 1 and not is_quantile(fitted.objective.model):
                 return jax.vmap(function)(*arguments)
             return jax.tree.map(lambda *fields: jnp.stack(fields), *map(function, *arguments))
 
@@ -122,7 +125,9 @@ class FitAnalysis(OfModel):
         }
         if self.needs("covered"):
             truths = zip(sets, self.truth(target), strict=True)
-            quantities["covered"] = np.array([contains(*one.T, truth).any() for one, truth in truths])
+            quantities["covered"] = np.array(
+                [contains(one[:, 0], one[:, 1], truth).any() for one, truth in truths]
+            )
         return Findings(target, quantities)
 
     def _intervals(
@@ -185,9 +190,11 @@ class FitAnalysis(OfModel):
     def find(self, key: Any, data: Any, careful: bool) -> Findings:
         target, contrasts = self.target(model := self.model(data))
         if is_traced(model):
-            fitted = fit_traced(model, self.method, Effort.FULL if careful else Effort.PLAIN)
+            fitted = fit_traced(
+                model, self.method, Effort.FULL if careful else Effort.PLAIN, self.calibration
+            )
         else:
-            fitted = fit(model, self.method)._fitted
+            fitted = fit(model, self.method, self.calibration)._fitted
         calibration, k = Calibration(self.calibration, self.settings.resamples, key), len(target.names)
         each = k == 1 or self.entry.takes_formula or self.settings.parameter is not None
         result, is_wald = Fit(fitted), self.test.endswith("wald")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 import jax
 import msgspec
+import numpy as np
 from jaxtyping import Float
 from msgspec import Meta
 
@@ -80,6 +81,8 @@ class OfModel(Analysis):
             self.entry = MODELS.get(name) or self._entry_of_design()
             arguments = 2 if self.entry.takes_formula else len(self.entry.columns) or 1
             settings, self.extras = parse(table, schema, self.entry.build, skip=1 + arguments)
+        if self.entry.takes_support and str(table.get("calibration")).lower() == "auto":
+            self.extras.setdefault("support", "auto")
         self.model_name, self.formula = name, settings.formula
         unused = [key for key in (*ROW_OPTIONS, "block") if name not in MODELS and getattr(settings, key)]
         if unused := unused + ["formula"] * bool(self.formula and not self.entry.takes_formula):
@@ -125,6 +128,12 @@ class OfModel(Analysis):
             model = self.entry.build(options, *arguments, **self.extras)
         if not isinstance(model, Model):
             raise ValueError(f"the model function must return a jaxel.Model, not {type(model).__name__}")
+        # Traced data cannot show that they are all 0 or 1, but their source may.
+        if self.entry.takes_support and (add_support := model.traits.automatic_support):
+            if self.source.is_binary:
+                return add_support(model, jax.tree.map(lambda x: np.zeros(x.shape), model.data))
+            if self.source.population is not None:
+                return add_support(model, self.model(self.source.population).data)
         return model
 
     def target(self, model: Model) -> tuple[Target, Contrasts]:

@@ -11,10 +11,11 @@ from jaxel import bayes
 from jaxel.bayes.prior import as_prior
 from jaxel.dual.methods import METHODS
 from jaxel.models.model import Model
+from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT
 from jaxel.studies.analyses.base import Findings, Target
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel, contrast_value
 from jaxel.studies.distributions import build_distribution
-from jaxel.studies.measures import LARGEST_PARETO_K, LARGEST_RHAT, UNMIXED
+from jaxel.studies.measures import UNMIXED
 from jaxel.studies.settings import Table, call_with, choice, within
 
 _WITHOUT_DRAWS = ("quadrature", "exact")
@@ -105,7 +106,7 @@ class PosteriorAnalysis(OfModel):
             posterior: Any = bayes.quantile_posterior(model.data, np.ravel(level)[0], prior, counts)
         else:
             posterior = bayes.quadrature(model, prior, self.method)
-        lower, upper = posterior.quantile(jnp.stack([self.alpha / 2, 1 - self.alpha / 2]))
+        lower, upper = posterior.interval(self.level)
         numbers = {"estimate": posterior.mean, "posterior_sd": posterior.sd, "lower": lower, "upper": upper}
         if self.needs("posterior_cdf"):
             numbers["posterior_cdf"] = posterior.cdf(self.truth(target))
