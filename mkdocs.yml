@@ -12,6 +12,7 @@ nav:
   - Topics:
       - Models: models.md
       - Estimates, tests and intervals: fit.md
+      - Calibration: calibration.md
       - Posteriors: bayes.md
       - Censored data and densities: npmle.md
       - The likelihood-weighted estimator: weighted.md
