@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.dual.newton import UNDECIDED
 from jaxel.inference.runner import Each, run_many
 from jaxel.runtime.cores import default_platform
@@ -25,14 +25,14 @@ class _Values(NamedTuple):
     status: Int[Array, " points"]
 
 
-def _fitting(target: Target, entries: int, most: int) -> int:
+def _fitting(target: StandardPosterior, entries: int, most: int) -> int:
     """How many points have about this many entries of g on a CPU, as a power of two."""
     each = target.model.num_independent_rows * len(target.centre)
     more = 1 if default_platform() == "cpu" else 2**6
     return min(most * more, 2 ** max(0, (entries * more // each).bit_length() - 1))
 
 
-def _block(target: Target, z: Float[Array, "points p"], careful: bool) -> _Values:
+def _block(target: StandardPosterior, z: Float[Array, "points p"], careful: bool) -> _Values:
     target = dataclasses.replace(target, careful=careful)
     absent = jnp.isnan(z).any(1)
     values, status = lax.map(
@@ -42,7 +42,7 @@ def _block(target: Target, z: Float[Array, "points p"], careful: bool) -> _Value
 
 
 def log_densities(
-    target: Target, z: Float[Any, "points p"], instead_of_care: Float[Any, " points"] | None = None
+    target: StandardPosterior, z: Float[Any, "points p"], instead_of_care: Float[Any, " points"] | None = None
 ) -> Float[Any, " points"]:
     """-inf outside the support or at a NaN point, and NaN where the solver failed.
 

@@ -15,7 +15,7 @@ from blackjax.mcmc.hmc import HMCState
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxel.bayes.density import NEEDS_CARE, Target
+from jaxel.bayes.density import NEEDS_CARE, StandardPosterior
 from jaxel.bayes.kernels import KERNELS, Setting
 from jaxel.bayes.progress import Meter
 from jaxel.bayes.start import Start
@@ -73,7 +73,7 @@ def _empty_tally(state: HMCState, flags: Array | None) -> _Tally:
 
 
 def _run_chains(
-    sampler: str, target: Target, covariance: Array, phase: _Phase, chains: _Chain
+    sampler: str, target: StandardPosterior, covariance: Array, phase: _Phase, chains: _Chain
 ) -> tuple[_Chain, Transitions]:
     """As in ChEES, chains side by side share a jittered number of leapfrog steps, so none waits."""
     kernel, side_by_side = KERNELS[sampler], len(chains.key) > 1

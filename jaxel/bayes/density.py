@@ -45,7 +45,7 @@ def log_posterior(
     return lambda theta: model.evaluate(_log_posterior, theta, method, parsed)
 
 
-class Target(eqx.Module):
+class StandardPosterior(eqx.Module):
     """The posterior in coordinates z that are unbounded, and roughly standard normal.
 
     The solver's careful path doubles the wait for the compiler and is seldom needed. Without it, a point

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from blackjax import diagnostics
 from jaxtyping import Array, Float
 
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.runtime.status import Status
 
 
@@ -24,7 +24,9 @@ class Draws(NamedTuple):
 
 
 @jax.jit
-def described(target: Target, z: Float[Array, "chains draws p"], status: Any) -> tuple[Array, Array, Array]:
+def described(
+    target: StandardPosterior, z: Float[Array, "chains draws p"], status: Any
+) -> tuple[Array, Array, Array]:
     """The draws as θ, which is NaN after a failure, and their ESS and R-hat."""
     theta = jax.vmap(jax.vmap(target.constrain))(z)[0] + jnp.where(status == Status.CONVERGED, 0, jnp.nan)
     return theta, diagnostics.ess_bulk(theta).ravel(), diagnostics.rhat(theta).ravel()

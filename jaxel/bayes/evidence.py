@@ -8,8 +8,8 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxel.bayes.batch import log_densities
-from jaxel.bayes.density import Target
-from jaxel.bayes.importance import StudentT, Weighted, amis, effective_size
+from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.importance import StudentProposal, Weighted, amis, effective_size
 from jaxel.bayes.progress import Meter
 from jaxel.dual.basis import product
 
@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
 
 
 @jax.jit
-def log_uniform(target: Target) -> Float[Array, ""]:
+def log_uniform(target: StandardPosterior) -> Float[Array, ""]:
     """log Π p_i for equal probabilities, which turns R into a likelihood."""
     size = target.model.rows(target.constrain(jnp.zeros_like(target.centre))[0]).size
     return -size * jnp.log(size)
@@ -38,13 +38,13 @@ def _moments(z: Float[Array, "draws p"]) -> tuple[Array, Array]:
 
 
 @jax.jit
-def of_weights(target: Target, points: Weighted) -> Evidence:
+def of_weights(target: StandardPosterior, points: Weighted) -> Evidence:
     count = len(points.log_weights)
     error = jnp.sqrt(jnp.maximum(1 / effective_size(points.log_weights) - 1 / count, 0))
     return Evidence(logsumexp(points.log_weights) - jnp.log(count) + log_uniform(target), error)
 
 
-def by_importance(target: Target, z: Float[Array, "draws p"], key: PRNGKeyArray) -> Evidence:
+def by_importance(target: StandardPosterior, z: Float[Array, "draws p"], key: PRNGKeyArray) -> Evidence:
     """From fresh points, with the first proposal fitted to the draws."""
     mean, covariance = _moments(z)
     return of_weights(
@@ -54,10 +54,10 @@ def by_importance(target: Target, z: Float[Array, "draws p"], key: PRNGKeyArray)
 
 @jax.jit
 def _chib_offers(z: Float[Array, "draws p"], key: PRNGKeyArray) -> Array:
-    return StudentT.of(*_moments(z)).draw(key, _STAGES * _STAGE_SIZE, _CHIB_DF)
+    return StudentProposal.of(*_moments(z)).draw(key, _STAGES * _STAGE_SIZE, _CHIB_DF)
 
 
-def of_ratios(target: Target, ratios: Array, mode: Array, offered: Array, ess: Array) -> Evidence:
+def of_ratios(target: StandardPosterior, ratios: Array, mode: Array, offered: Array, ess: Array) -> Evidence:
     """Chib and Jeliazkov's, from log(posterior / proposal) at the draws and at points `offered` by that."""
     arriving = jnp.exp(jnp.minimum(ratios[mode] - ratios, 0))
     leaving = jnp.nan_to_num(jnp.exp(jnp.minimum(offered - ratios[mode], 0)))
@@ -70,8 +70,10 @@ def of_ratios(target: Target, ratios: Array, mode: Array, offered: Array, ess: A
 
 
 @jax.jit
-def _chib(target: Target, z: Array, values: Array, offers: Array, offered: Array, ess: Array) -> Evidence:
-    proposal = StudentT.of(*_moments(z))
+def _chib(
+    target: StandardPosterior, z: Array, values: Array, offers: Array, offered: Array, ess: Array
+) -> Evidence:
+    proposal = StudentProposal.of(*_moments(z))
     ratios, offered = (
         values - proposal.log_density(z, _CHIB_DF),
         offered - proposal.log_density(offers, _CHIB_DF),
@@ -80,7 +82,11 @@ def _chib(target: Target, z: Array, values: Array, offers: Array, offered: Array
 
 
 def by_chib_jeliazkov(
-    target: Target, z: Float[Array, "draws p"], values: Float[Array, " draws"], ess: Array, key: PRNGKeyArray
+    target: StandardPosterior,
+    z: Float[Array, "draws p"],
+    values: Float[Array, " draws"],
+    ess: Array,
+    key: PRNGKeyArray,
 ) -> Evidence:
     """From the chances that an independence sampler moves to the mode, and away from it."""
     offers = _chib_offers(z, key)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxel.bayes.batch import log_densities, repeat
 from jaxel.bayes.checks import check_feasible, check_start
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.evidence import log_uniform
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct, send_scouts
@@ -192,7 +192,7 @@ def _nodes(edges: Float[Array, " panels+1"]) -> Float[Array, "nodes 1"]:
 
 @jax.jit
 def _integrated(
-    target: Target, edges: Float[Array, " panels+1"], values: Float[Array, " nodes"], status: Any
+    target: StandardPosterior, edges: Float[Array, " panels+1"], values: Float[Array, " nodes"], status: Any
 ) -> Quadrature:
     def thetas(z: Array) -> Array:
         return jax.vmap(target.constrain)(z)[0][:, 0] + jnp.where(status == Status.CONVERGED, 0, jnp.nan)

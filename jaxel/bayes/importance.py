@@ -12,7 +12,7 @@ from jax.scipy.special import gammaln, logsumexp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxel.bayes.batch import log_densities, repeat
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.progress import Meter
 from jaxel.dual.basis import product
 from jaxel.runtime.batches import choose
@@ -22,13 +22,13 @@ _AMIS_DF = 3
 CHAIN_DF = 6
 
 
-class StudentT(NamedTuple):
+class StudentProposal(NamedTuple):
     centre: Float[Array, " p"]
     root: Float[Array, "p p"]
     """Lower triangular. `root @ root.T` is the scale matrix."""
 
     @classmethod
-    def of(cls, centre: Float[Array, " p"], scale: Float[Array, "p p"]) -> "StudentT":
+    def of(cls, centre: Float[Array, " p"], scale: Float[Array, "p p"]) -> "StudentProposal":
         return cls(centre, jnp.linalg.cholesky(scale))
 
     def draw(self, key: PRNGKeyArray, count: int, df: int) -> Float[Array, "count p"]:
@@ -108,25 +108,25 @@ def resampled(points: Weighted, key: PRNGKeyArray, count: int, power: float = 1.
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _prior_points(target: Target, key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
+def _prior_points(target: StandardPosterior, key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
     z = jax.vmap(target.standardise)(target.prior.draw(key, count, target.centre))
     return z, jax.vmap(target.log_prior)(z)
 
 
-def from_prior(target: Target, key: PRNGKeyArray, count: int, meter: Meter) -> Weighted:
+def from_prior(target: StandardPosterior, key: PRNGKeyArray, count: int, meter: Meter) -> Weighted:
     z, log_prior = _prior_points(target, key, count)
     return Weighted.of(z, meter.in_steps(functools.partial(log_densities, target), z), log_prior)
 
 
 class _Stages(eqx.Module):
-    proposals: StudentT
+    proposals: StudentProposal
     z: Float[Array, "stages size p"]
     log_density: Float[Array, "stages size"]
     prior_first: bool = eqx.field(static=True)
 
 
 @jax.jit
-def _reweighted(target: Target, stages: _Stages, done: Int[Array, ""]) -> Weighted:
+def _reweighted(target: StandardPosterior, stages: _Stages, done: Int[Array, ""]) -> Weighted:
     """Every point so far, against the mixture of every proposal so far."""
     z = stages.z.reshape(-1, stages.z.shape[-1])
     each = lax.map(lambda proposal: proposal.log_density(z, _AMIS_DF), stages.proposals)
@@ -138,13 +138,13 @@ def _reweighted(target: Target, stages: _Stages, done: Int[Array, ""]) -> Weight
 
 @jax.jit
 def _proposed(
-    target: Target, stages: _Stages, stage: Int[Array, ""], key: PRNGKeyArray
+    target: StandardPosterior, stages: _Stages, stage: Int[Array, ""], key: PRNGKeyArray
 ) -> tuple[_Stages, Array]:
     key, size = jax.random.fold_in(key, stage), stages.z.shape[1]
     last = jax.tree.map(lambda field: field[jnp.maximum(stage - 1, 0)], stages.proposals)
     mean, covariance, ess = _reweighted(target, stages, stage).spread()
     # A little of the last scale keeps the new one of full rank. With no feasible point yet, look further.
-    fitted = StudentT.of(mean, (ess * covariance + product(last.root, last.root.T) / 4) / (ess + 1))
+    fitted = StudentProposal.of(mean, (ess * covariance + product(last.root, last.root.T) / 4) / (ess + 1))
     proposal = choose(
         stage <= int(stages.prior_first), last, choose(ess > 0, fitted, last._replace(root=2 * last.root))
     )
@@ -157,7 +157,7 @@ def _proposed(
 
 @functools.partial(jax.jit, static_argnames=["count", "size", "prior_first"])
 def _no_stages(centre: Array, covariance: Array, count: int, size: int, prior_first: bool) -> _Stages:
-    proposals = jax.tree.map(lambda field: jnp.stack([field] * count), StudentT.of(centre, covariance))
+    proposals = jax.tree.map(lambda field: jnp.stack([field] * count), StudentProposal.of(centre, covariance))
     return _Stages(
         proposals,
         jnp.zeros((count, size, len(centre)), centre.dtype),
@@ -172,7 +172,7 @@ def _filled(stages: _Stages, stage: Int[Array, ""], values: Array) -> _Stages:
 
 
 def amis(
-    target: Target,
+    target: StandardPosterior,
     centre: Array,
     covariance: Array,
     key: PRNGKeyArray,
@@ -208,9 +208,9 @@ class IndependenceRun(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _tailored(pilot: Weighted, key: PRNGKeyArray, count: int) -> tuple[StudentT, Array]:
+def _tailored(pilot: Weighted, key: PRNGKeyArray, count: int) -> tuple[StudentProposal, Array]:
     mean, covariance, _ = pilot.spread()
-    proposal = StudentT.of(mean, 0.9 * covariance)
+    proposal = StudentProposal.of(mean, 0.9 * covariance)
     return proposal, proposal.draw(key, count, CHAIN_DF)
 
 
@@ -224,7 +224,7 @@ def accepted(
     chains: int,
     thinning: int,
 ) -> IndependenceRun:
-    """Independence chains through the points z, from a proposal with a `log_density` like `StudentT`'s."""
+    """Independence chains through the points z, from a `StudentProposal` or a mixture of them."""
     start_key, accept_key = jax.random.split(key)
     first_z, first_values = resampled(pilot, start_key, chains, 0.5)
     z, values = jnp.vstack([first_z, z]), jnp.append(first_values, values)
@@ -245,7 +245,13 @@ def accepted(
 
 
 def independence(
-    target: Target, pilot: Weighted, key: PRNGKeyArray, chains: int, draws: int, thinning: int, meter: Meter
+    target: StandardPosterior,
+    pilot: Weighted,
+    key: PRNGKeyArray,
+    chains: int,
+    draws: int,
+    thinning: int,
+    meter: Meter,
 ) -> IndependenceRun:
     """Metropolis-Hastings with one Student-t proposal, tailored to the pilot's weights."""
     proposal_key, chain_key = jax.random.split(key)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.scipy.special import betainc, betaln
 from jaxtyping import Array, Float
 
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.dual.root import Problem, find_root
 from jaxel.models.estimate import first_estimate
 
@@ -21,7 +21,9 @@ _PRIOR = 9, 1
 _TRIMMED = np.array([0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4])
 
 
-def flagged_log_density(target: Target, z: Float[Array, " p"], flags: Float[Array, " n"]) -> Float[Array, ""]:
+def flagged_log_density(
+    target: StandardPosterior, z: Float[Array, " p"], flags: Float[Array, " n"]
+) -> Float[Array, ""]:
     problem, inliers = target.model.rows(target.constrain(z)[0]), flags.sum()
     a, b = inliers + _PRIOR[0], problem.size - inliers + _PRIOR[1]
     value = target.log_prior(z) + find_root(Problem(problem.g, flags), target.method).log_ratio
@@ -30,7 +32,7 @@ def flagged_log_density(target: Target, z: Float[Array, " p"], flags: Float[Arra
 
 @jax.jit
 def first_flags(
-    target: Target,
+    target: StandardPosterior,
 ) -> tuple[Float[Array, "starts p"], Float[Array, "starts n"], Float[Array, " starts"]]:
     """Positions, flags and log densities, with ever more of the most outlying rows left out, best first."""
     model = target.model

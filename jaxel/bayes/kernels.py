@@ -10,7 +10,7 @@ from blackjax.mcmc.hmc import HMCState
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.inliers import flagged_log_density
 from jaxel.dual.basis import product
 from jaxel.runtime.batches import choose
@@ -20,7 +20,7 @@ _MOST_FLIPS = 50
 
 
 class Setting(NamedTuple):
-    target: Target
+    target: StandardPosterior
     step_size: Float[Array, ""]
     covariance: Float[Array, "p p"]
     leapfrog_steps: Int[Array, ""]

@@ -11,8 +11,8 @@ from jax.scipy.special import logsumexp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxel.bayes.batch import log_densities, repeat
-from jaxel.bayes.density import Target
-from jaxel.bayes.importance import CHAIN_DF, StudentT, Weighted, least_ess
+from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.importance import CHAIN_DF, StudentProposal, Weighted, least_ess
 from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct
 from jaxel.runtime.batches import choose
 from jaxel.runtime.precision import is_traced
@@ -24,8 +24,8 @@ _ADAPTING_STAGES = 12
 _POWERS = 0.5 ** np.arange(10)
 
 
-class Mixture(NamedTuple):
-    components: StudentT
+class MixtureProposal(NamedTuple):
+    components: StudentProposal
     masses: Float[Array, " components"]
     """The share of the posterior that each is responsible for."""
     used: Bool[Array, " components"]
@@ -41,7 +41,7 @@ class Mixture(NamedTuple):
         choice_key, noise_key = jax.random.split(key)
         centres, roots = self.components
         chosen = jax.random.choice(choice_key, len(centres), (count,), p=self.shares)
-        noise = StudentT(0 * centres[0], jnp.eye(centres.shape[1], dtype=roots.dtype)).draw(
+        noise = StudentProposal(0 * centres[0], jnp.eye(centres.shape[1], dtype=roots.dtype)).draw(
             noise_key, count, df
         )
         return centres[chosen] + (roots[chosen] * noise[:, None]).sum(-1), chosen
@@ -56,19 +56,19 @@ class Mixture(NamedTuple):
 
 
 @jax.jit
-def mixture_of(scouts: Scouts) -> Mixture:
+def mixture_of(scouts: Scouts) -> MixtureProposal:
     """A component at each mode, and then at the other scouts that have most mass."""
     log_mass = scouts.log_mass - scouts.log_mass.max()
     priority = jnp.where(log_mass > -NEGLIGIBLE, log_mass + NEGLIGIBLE * scouts.at_mode, -jnp.inf)
     chosen = distinct(scouts, priority, _COMPONENTS)
     inverse = lax.map(jnp.linalg.inv, chosen.root)
     components = lax.map(
-        lambda each: StudentT.of(*each), (chosen.z, (inverse[..., None] * inverse[:, :, None]).sum(1))
+        lambda each: StudentProposal.of(*each), (chosen.z, (inverse[..., None] * inverse[:, :, None]).sum(1))
     )
-    return Mixture(components, jax.nn.softmax(chosen.log_mass), jnp.isfinite(chosen.log_density))
+    return MixtureProposal(components, jax.nn.softmax(chosen.log_mass), jnp.isfinite(chosen.log_density))
 
 
-def _refitted(mixture: Mixture, points: Weighted, chosen: Int[Array, " points"]) -> Mixture:
+def _refitted(mixture: MixtureProposal, points: Weighted, chosen: Int[Array, " points"]) -> MixtureProposal:
     """Each component moves towards its own weighted points. If few carry the weight, it is first tempered."""
     (centres, roots), p, dtype = mixture.components, points.z.shape[1], points.z.dtype
     total = functools.partial(jax.ops.segment_sum, segment_ids=chosen, num_segments=len(centres))
@@ -91,23 +91,23 @@ def _refitted(mixture: Mixture, points: Weighted, chosen: Int[Array, " points"])
         + (1 - trust)[:, None, None] * (roots[:, None] * roots[:, :, None]).sum(-1)
         - move[:, None] * move[..., None]
     )
-    fitted = lax.map(lambda each: StudentT.of(*each), (centres + move, scale))
+    fitted = lax.map(lambda each: StudentProposal.of(*each), (centres + move, scale))
     components = jax.vmap(choose)(jnp.isfinite(fitted.root).all((1, 2)), fitted, mixture.components)
     masses = jnp.where(
         feasible.any(), total(jnp.exp(points.log_weights - logsumexp(points.log_weights))), mixture.masses
     )
-    return Mixture(components, masses, mixture.used)
+    return MixtureProposal(components, masses, mixture.used)
 
 
 @jax.jit
-def _proposed(mixture: Mixture, key: PRNGKeyArray, stage: Int[Array, ""]) -> tuple[Array, Array]:
+def _proposed(mixture: MixtureProposal, key: PRNGKeyArray, stage: Int[Array, ""]) -> tuple[Array, Array]:
     return mixture.draw(jax.random.fold_in(key, stage), _STAGE_SIZE, CHAIN_DF)
 
 
 @jax.jit
 def _learnt(
-    mixture: Mixture, z: Array, chosen: Array, values: Array, stage: Array
-) -> tuple[Mixture, Weighted]:
+    mixture: MixtureProposal, z: Array, chosen: Array, values: Array, stage: Array
+) -> tuple[MixtureProposal, Weighted]:
     points = Weighted.of(z, values, mixture.log_density(z, CHAIN_DF))
     return choose(stage < _ADAPTING_STAGES, _refitted(mixture, points, chosen), mixture), points
 
@@ -119,14 +119,14 @@ def _stored(kept: Weighted, points: Weighted, stage: Array) -> Weighted:
 
 
 def adapt_and_draw(
-    target: Target, mixture: Mixture, key: PRNGKeyArray, count: int
-) -> tuple[Mixture, Weighted]:
+    target: StandardPosterior, mixture: MixtureProposal, key: PRNGKeyArray, count: int
+) -> tuple[MixtureProposal, Weighted]:
     """The mixture after it has adapted, and `count` fresh points from it.
 
     One loop does both, so that a trace holds the solver once.
     """
 
-    def one_stage(stage: Any, state: tuple[Mixture, Weighted]) -> tuple[Mixture, Weighted]:
+    def one_stage(stage: Any, state: tuple[MixtureProposal, Weighted]) -> tuple[MixtureProposal, Weighted]:
         z, chosen = _proposed(state[0], key, stage)
         mixture, points = _learnt(state[0], z, chosen, log_densities(target, z), stage)
         return mixture, _stored(state[1], points, stage)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxel.bayes import evidence
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.importance import Weighted
 from jaxel.bayes.prior import Prior
 from jaxel.bayes.ties import cells_of
@@ -37,7 +37,7 @@ class MixingWarning(UserWarning):
 class Trace(NamedTuple):
     """What the evidence is computed from, in the sampler's own coordinates."""
 
-    target: Target
+    target: StandardPosterior
     z: Float[Array, "draws p"]
     log_density: Float[Array, " draws"]
     weighted: Weighted | None

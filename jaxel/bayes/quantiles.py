@@ -15,7 +15,7 @@ from jaxtyping import Float, PRNGKeyArray
 from scipy import special
 
 from jaxel.bayes import supports
-from jaxel.bayes.ties import Cells, shares_below
+from jaxel.bayes.ties import TieCells, shares_below
 from jaxel.models.data import as_vector
 from jaxel.models.model import Model
 from jaxel.models.quantile_regression import QuantileMoments
@@ -104,7 +104,7 @@ class _Steps:
     log_ratios: Float[np.ndarray, " k"]
 
     @classmethod
-    def of(cls, cells: Cells, counts: Float[np.ndarray, " n"], level: float) -> "_Steps":
+    def of(cls, cells: TieCells, counts: Float[np.ndarray, " n"], level: float) -> "_Steps":
         edges, places = np.unique(np.r_[cells.left, cells.right], return_inverse=True)
         at_left, size = counts * shares_below(cells.x, counts, level), counts.sum()
         below = np.bincount(places, np.r_[at_left, counts - at_left]).cumsum()[:-1]
@@ -133,7 +133,7 @@ class QuantilePosterior:
     masses: Float[np.ndarray, " k"]
     _log_integral: float
     _size: float
-    _cells: Cells
+    _cells: TieCells
     _steps: _Steps
     _mass: _Mass
 
@@ -202,7 +202,7 @@ def quantile_posterior(
     """The exact posterior of the quantile at `level`. `prior` is a NumPyro distribution, or None for flat."""
     check_level(level)
     x, counts = _observed(x, counts, "x")
-    cells = Cells.of(x, counts, level)
+    cells = TieCells.of(x, counts, level)
     steps, mass = _Steps.of(cells, counts, level), _Mass(prior)
     total = _log_integral(logs := steps.log_masses(mass), "x")
     return QuantilePosterior(steps.edges, np.exp(logs - total), total, counts.sum(), cells, steps, mass)
@@ -213,9 +213,9 @@ def _steps_of_each(level: float, **samples: Any) -> list[_Steps]:
     check_level(level)
     values = [_observed(x, None, name)[0] for name, x in samples.items() if x is not None]
     pooled = np.concatenate(values)
-    cells = np.array(Cells.of(pooled, np.ones(len(pooled)), level))
+    cells = np.array(TieCells.of(pooled, np.ones(len(pooled)), level))
     parts = np.split(cells, np.cumsum([len(x) for x in values[:-1]], dtype=int), axis=1)
-    return [_Steps.of(Cells(*part), np.ones(part.shape[1]), level) for part in parts]
+    return [_Steps.of(TieCells(*part), np.ones(part.shape[1]), level) for part in parts]
 
 
 def quantile_bayes_factor(

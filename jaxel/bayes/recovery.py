@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxel.bayes import evidence, importance
 from jaxel.bayes.batch import on_host
 from jaxel.bayes.draws import Draws, described
-from jaxel.bayes.mixture import Mixture, adapt_and_draw, mixture_of
+from jaxel.bayes.mixture import MixtureProposal, adapt_and_draw, mixture_of
 from jaxel.bayes.scouts import Scouts, send_scouts
 from jaxel.bayes.start import Start
 from jaxel.dual.methods import Augmentation
@@ -69,7 +69,12 @@ def _first_look(start: Start, z: Float[Any, "draws p"], best: Float[Any, "1 p"])
 
 @jax.jit
 def _best(
-    start: Start, scouts: Scouts, old: Draws, new: Draws, mixture: Mixture, points: importance.Weighted
+    start: Start,
+    scouts: Scouts,
+    old: Draws,
+    new: Draws,
+    mixture: MixtureProposal,
+    points: importance.Weighted,
 ) -> tuple[Draws, Redrawn]:
     """The new draws, if they mix well or better, or if they confirm the mass that the old ones missed."""
     old_z, new_z = (draws.z.reshape(len(old.log_density.ravel()), -1) for draws in (old, new))

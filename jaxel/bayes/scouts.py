@@ -14,7 +14,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jaxel.bayes.batch import log_densities
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.start import Start
 from jaxel.bayes.tails import profile_directions
 from jaxel.dual.basis import product
@@ -54,7 +54,7 @@ class Scouts(NamedTuple):
         """From one scout, in its own standard deviations."""
         return (((z - self.z[scout]) @ self.root[scout]) ** 2).sum(-1) ** 0.5
 
-    def solved(self, target: Target) -> "Scouts":
+    def solved(self, target: StandardPosterior) -> "Scouts":
         """With true densities. The approximation stays where only the careful solver could replace it."""
         numpy, always_careful = numpy_for(self), target.careful and not is_traced(self)
         values = log_densities(target, self.z, None if always_careful else self.log_density)
@@ -69,7 +69,9 @@ def _cholesky(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
     return jnp.linalg.cholesky(matrix + jnp.diag(ridge))
 
 
-def _misfit(target: Target, z: Float[Array, " p"]) -> tuple[Float[Array, " q"], Float[Array, "q q"], Array]:
+def _misfit(
+    target: StandardPosterior, z: Float[Array, " p"]
+) -> tuple[Float[Array, " q"], Float[Array, "q q"], Array]:
     """The moments' whitened total, the Cholesky factor that whitens it, and the approximate log R."""
     problem = target.model.rows(target.constrain(z)[0])
     mean = problem.total / problem.size
@@ -81,7 +83,7 @@ def _misfit(target: Target, z: Float[Array, " p"]) -> tuple[Float[Array, " q"], 
     return misfit, factor, -problem.size / 2 * jnp.log1p(misfit @ misfit / problem.size)
 
 
-def _slopes(target: Target, z: Float[Array, " p"]) -> Float[Array, "q p"]:
+def _slopes(target: StandardPosterior, z: Float[Array, " p"]) -> Float[Array, "q p"]:
     """Of the moments' total in z. For steps, the secants over a standard error each way."""
     if target.model.traits.smooth:
         theta, log_slopes = target.constrain(z)
@@ -91,7 +93,9 @@ def _slopes(target: Target, z: Float[Array, " p"]) -> Float[Array, "q p"]:
     return jnp.subtract(*jnp.split(totals, 2)).T / 2
 
 
-def _descend(target: Target, prior_precision: Array, home: Array, z: Array, most_steps: Array) -> Scouts:
+def _descend(
+    target: StandardPosterior, prior_precision: Array, home: Array, z: Array, most_steps: Array
+) -> Scouts:
     """One scout, after Gauss-Newton steps."""
     identity = jnp.eye(len(z), dtype=z.dtype)
 
@@ -122,7 +126,7 @@ def _descend(target: Target, prior_precision: Array, home: Array, z: Array, most
     return lax.while_loop(goes_on, step, (absent, z, jnp.int32(0)))[0]
 
 
-def _far_points(target: Target, home: Float[Array, " p"], count: int) -> tuple[Array, Array]:
+def _far_points(target: StandardPosterior, home: Float[Array, " p"], count: int) -> tuple[Array, Array]:
     """Rungs along the profiles that fall least, and starts for Gauss-Newton. Those out of bounds are NaN."""
     p, dtype, random = len(home), home.dtype, np.random.default_rng(0)
     theta, directions = target.constrain(home)[0], profile_directions(target, home, np.ones(p, bool))
@@ -153,7 +157,9 @@ def _far_points(target: Target, home: Float[Array, " p"], count: int) -> tuple[A
     return z[: len(rungs)], jnp.vstack([home, 0 * home, around, z[len(rungs) :]])
 
 
-def _scouts(target: Target, prior_precision: Array, known: Float[Array, "known p"], count: int) -> Scouts:
+def _scouts(
+    target: StandardPosterior, prior_precision: Array, known: Float[Array, "known p"], count: int
+) -> Scouts:
     """One after another. Where there are two modes there may be more, so the last ones start among them."""
     home = known[0]
     rungs, starts = _far_points(target, home, count)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxel.bayes.box import Box, ShearedBox
-from jaxel.bayes.density import NEEDS_CARE, Target
+from jaxel.bayes.density import NEEDS_CARE, StandardPosterior
 from jaxel.bayes.prior import Prior
 from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Method
@@ -38,7 +38,7 @@ class Points(NamedTuple):
 
 
 class Start(NamedTuple):
-    target: Target
+    target: StandardPosterior
     centre: Float[Array, " p"]
     covariance: Float[Array, "p p"]
     """With `centre`, a guess at the posterior of z."""
@@ -105,7 +105,7 @@ def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> S
     precision_root = jnp.vstack([sensitivity, prior_root])
     scale, exists = inverse_root(precision_root)
     unscale = (precision_root @ scale).T @ precision_root
-    target = Target(model, prior, method, box, centre, scale, unscale, careful)
+    target = StandardPosterior(model, prior, method, box, centre, scale, unscale, careful)
     pull = jnp.nan_to_num(jax.grad(log_prior)(centre) @ scale, posinf=0, neginf=0)  # One Newton step.
     identity, prior_root = jnp.eye(len(centre), dtype=centre.dtype), prior_root @ scale
     return Start(target, pull, identity, prior_root.T @ prior_root, estimate, exists.all(), None)  # type: ignore[arg-type]
@@ -118,7 +118,7 @@ def _bfgs_update(covariance: Array, move: Array, gradient_fall: Array) -> Array:
     return jnp.where((curvature > 0) & jnp.isfinite(updated).all(), updated, covariance)
 
 
-def _search(target: Target, key: PRNGKeyArray) -> _Search:
+def _search(target: StandardPosterior, key: PRNGKeyArray) -> _Search:
     """Each round tries a batch of points: at random until one is feasible, then uphill, and lastly
     around the mode. One loop does all three so that the solver is compiled once."""
     p, dtype = len(target.centre), target.centre.dtype

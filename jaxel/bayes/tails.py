@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxel.bayes.batch import log_densities
-from jaxel.bayes.density import Target
+from jaxel.bayes.density import StandardPosterior
 from jaxel.dual.basis import product
 from jaxel.runtime.precision import numpy_for
 
@@ -15,7 +15,7 @@ _SPAN = 100
 
 
 def profile_directions(
-    target: Target, z: Float[Array, " p"], moving: Bool[np.ndarray, " p"]
+    target: StandardPosterior, z: Float[Array, " p"], moving: Bool[np.ndarray, " p"]
 ) -> Float[Array, "p p"]:
     """Row j moves parameter j by a standard error, with the other `moving` ones following it."""
     spread = (moving * jnp.exp(target.constrain(z)[1]))[:, None] * target.scale
@@ -24,7 +24,7 @@ def profile_directions(
 
 
 @jax.jit
-def _probes(target: Target) -> tuple[Float[Array, "4p p"], Float[Array, " 4p"]]:
+def _probes(target: StandardPosterior) -> tuple[Float[Array, "4p p"], Float[Array, " 4p"]]:
     """Two distances each way for each parameter, with the others that lack a prior following it."""
     origin = jnp.zeros_like(target.centre)
     centre = target.constrain(origin)[0]
@@ -35,7 +35,7 @@ def _probes(target: Target) -> tuple[Float[Array, "4p p"], Float[Array, " 4p"]]:
     return z, jax.vmap(target.constrain)(z)[1].sum(1)
 
 
-def levels_off(target: Target) -> Bool[Array, " p"]:
+def levels_off(target: StandardPosterior) -> Bool[Array, " p"]:
     """For each parameter that lacks a proper prior. However low a level is, its integral is infinite."""
     p = len(target.centre)
     if target.prior.covered(p).all():

@@ -22,7 +22,7 @@ from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 _HARMLESS_HEAP = 0.5
 
 
-class Cells(NamedTuple):
+class TieCells(NamedTuple):
     """Each observation, and the ends of its cell. Without ties, all three are the same."""
 
     x: Float[AnyArray, " n"]
@@ -30,7 +30,7 @@ class Cells(NamedTuple):
     right: Float[AnyArray, " n"]
 
     @classmethod
-    def of(cls, x: Float[AnyArray, " n"], counts: Float[AnyArray, " n"], level: Any) -> "Cells":
+    def of(cls, x: Float[AnyArray, " n"], counts: Float[AnyArray, " n"], level: Any) -> "TieCells":
         numpy = numpy_for(x, counts, level)
         values = numpy.sort(numpy.where(counts > 0, x, np.inf))
         values = numpy.pad(values, 1, constant_values=(-np.inf, np.inf))
@@ -78,7 +78,7 @@ class _InCells(eqx.Module):
 
     moments: Function
 
-    def __call__(self, theta: Array, row: tuple[Cells, Array]) -> Array:
+    def __call__(self, theta: Array, row: tuple[TieCells, Array]) -> Array:
         cell, share = row
         at_right = self.moments(theta, cell.right)
         return at_right + share * (self.moments(theta, cell.left) - at_right)
@@ -90,7 +90,7 @@ def with_cells(model: Model) -> Model:
         return model
     observed, level = model.observations, levels_of(model)
     counts = np.ones(len(model.data)) if observed.counts is None else observed.counts
-    cells = Cells.of(model.data, counts, level)
+    cells = TieCells.of(model.data, counts, level)
     if not is_traced(cells) and (cells.left == cells.right).all():
         return model
     weights = counts if observed.sampling_weights is None else counts * observed.sampling_weights
@@ -99,6 +99,6 @@ def with_cells(model: Model) -> Model:
     return shared
 
 
-def cells_of(model: Model) -> Cells | None:
+def cells_of(model: Model) -> TieCells | None:
     """Those that `with_cells` gave the model."""
     return model.data[0] if isinstance(model.moments.rest, _InCells) else None

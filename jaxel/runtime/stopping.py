@@ -1,8 +1,10 @@
 """Ctrl-C for a long compiled call that Python cannot split. XLA itself never looks up from its work."""
 
 import concurrent.futures
+import contextlib
+import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -15,12 +17,27 @@ from jaxel.runtime.precision import float64_scope
 Result = TypeVar("Result")
 
 _STOP = threading.Event()
-_THREAD = "jaxel-stoppable"
+_LISTENING = contextvars.ContextVar("listening", default=False)
+
+
+def hears_ctrl_c() -> bool:
+    """Python gives signals to the main thread alone. So there is only ever one call to stop."""
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def listening(wanted: bool) -> Iterator[None]:
+    """For tracing code that `run_stoppably` will call. `wanted` must be a static argument of its `jit`."""
+    token = _LISTENING.set(wanted)
+    try:
+        yield
+    finally:
+        _LISTENING.reset(token)
 
 
 def stoppable_map(function: Callable, items: Any) -> Any:
-    """`lax.map`. If it is traced within `run_stoppably`, it skips the items left after Ctrl-C."""
-    if not threading.current_thread().name.startswith(_THREAD):
+    """`lax.map`. If it is traced while `listening`, it skips the items left after Ctrl-C."""
+    if not _LISTENING.get():
         return lax.map(function, items)
 
     def ask(item: Any) -> Any:
@@ -37,14 +54,14 @@ def stoppable_map(function: Callable, items: Any) -> Any:
 
 
 def run_stoppably(work: Callable[[], Result]) -> Result:
-    """In float64, in another thread, so that this one can hear Ctrl-C."""
+    """In float64, in another thread, so that this one, which `hears_ctrl_c`, is free to."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
 
     def in_scope() -> Result:
         with float64_scope(), jax.default_device(device):
             return jax.block_until_ready(work())
 
-    pool = concurrent.futures.ThreadPoolExecutor(1, _THREAD)
+    pool = concurrent.futures.ThreadPoolExecutor(1)
     try:
         return pool.submit(in_scope).result()
     except KeyboardInterrupt:

@@ -21,7 +21,7 @@ from jaxel.runtime.limits import check_memory
 from jaxel.runtime.names import entry_names
 from jaxel.runtime.padding import pad_rows, padded_size
 from jaxel.runtime.status import Status, first_verdict
-from jaxel.runtime.stopping import run_stoppably
+from jaxel.runtime.stopping import hears_ctrl_c, listening, run_stoppably
 from jaxel.weighted.automatic import climbs_to_modes, refined, refined_with_rounding
 from jaxel.weighted.candidates import RULES, Rule, propose, weighed
 from jaxel.weighted.collapse import WHOLE_INTERVAL, judged, squared_totals
@@ -147,13 +147,13 @@ def _weigh(
 ) -> WeightedEstimate:
     """Rows after `num_rows` are padding, which rules that fit to the rows do not allow.
 
-    `stoppable` keeps the code that was traced within `run_stoppably` apart from the rest.
+    `stoppable` code is for `run_stoppably`.
     """
     real, family = jnp.arange(len(x)) < num_rows, precision.cast(family, x.dtype)
     rounding = jnp.asarray(family.width if isinstance(family, Rounded) else jnp.zeros_like(x[0]))
-    return _summarise(
-        x, real, family, _name(source), *_log_weights(x, real, family, source, key, shape), rounding
-    )
+    with listening(stoppable):
+        candidates, log_weights = _log_weights(x, real, family, source, key, shape)
+    return _summarise(x, real, family, _name(source), candidates, log_weights, rounding)
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -194,7 +194,7 @@ def _weigh_now(x: Array, family: Family, source: Rule | Array, key: Any, shape: 
     name = _name(source)
     padded, likelihood, rows = _prepared(np.asarray(x), family, name, shape)
     count = rows if name == "single" else source.count if isinstance(source, Rule) else len(source)
-    is_long = padded.size * count > _PAIRS_WORTH_STOPPING and default_platform() == "cpu"
+    is_long = padded.size * count > _PAIRS_WORTH_STOPPING and default_platform() == "cpu" and hears_ctrl_c()
     weigh = functools.partial(_weigh, padded, likelihood, source, key, rows, shape, is_long)
     result = jax.tree.map(precision.fetch, run_stoppably(weigh) if is_long else weigh())
     verdict = Status(int(result.status))

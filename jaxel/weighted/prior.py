@@ -49,7 +49,7 @@ def _has_binary_response(x: Sample, family: Family, theta: Array) -> Bool[Array,
     return lax.map(is_response, jnp.arange(columns.shape[1])).any()
 
 
-class Prior(NamedTuple):
+class DefaultPrior(NamedTuple):
     family: Family
     x: Sample
     real: Real
@@ -98,10 +98,12 @@ class Prior(NamedTuple):
         return slows & (largest < _UNNOTICED_IN_A_ROW) & (net < _UNNOTICED_IN_ALL)
 
 
-def default_prior(x: Sample, real: Real, family: Family, shape: tuple[int, ...]) -> Prior:
+def default_prior(x: Sample, real: Real, family: Family, shape: tuple[int, ...]) -> DefaultPrior:
     coordinates, p = Coordinates(family.positive(x.shape[1:]), shape), math.prod(shape)
     signs = np.array([[-1], [1]], x.dtype)
-    prior = Prior(family, x, real, coordinates, jnp.full(p, jnp.inf, x.dtype) * signs, jnp.array(False))
+    prior = DefaultPrior(
+        family, x, real, coordinates, jnp.full(p, jnp.inf, x.dtype) * signs, jnp.array(False)
+    )
     if family.rough_value is None:
         return prior
 

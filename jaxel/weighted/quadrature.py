@@ -27,7 +27,7 @@ _LARGEST_SHARE = 0.1
 LogDensity = Callable[[Float[Array, " m"]], Float[Array, " m"]]
 
 
-class _Search(NamedTuple):
+class _Grid(NamedTuple):
     nodes: Float[Array, " nodes"]
     """In order. Places not yet filled hold infinity."""
     heights: Float[Array, " nodes"]
@@ -71,21 +71,21 @@ def adaptive_grid(
     """The midpoints of `count` cells, and the logarithms of their widths. Without any mass, NaN."""
     guesses = jnp.tile(guesses, math.ceil(NODES_PER_ROUND / len(guesses)))[:NODES_PER_ROUND]
 
-    def add_nodes(search: _Search) -> _Search:
-        new = jnp.where(search.rounds < _LADDER_ROUNDS, search.ladder(), search.spread(NODES_PER_ROUND))
-        new = jnp.where(search.rounds == 0, guesses, new)
+    def add_nodes(grid: _Grid) -> _Grid:
+        new = jnp.where(grid.rounds < _LADDER_ROUNDS, grid.ladder(), grid.spread(NODES_PER_ROUND))
+        new = jnp.where(grid.rounds == 0, guesses, new)
         heights, usable = log_density(new), jnp.isfinite(new)
         found = jnp.where(usable, new, jnp.inf), jnp.where(usable & jnp.isfinite(heights), heights, -jnp.inf)
         nodes, heights = (
-            lax.dynamic_update_slice(old, more, [search.rounds * NODES_PER_ROUND])
+            lax.dynamic_update_slice(old, more, [grid.rounds * NODES_PER_ROUND])
             for old, more in zip(search[:2], found, strict=True)
         )
         order = jnp.argsort(nodes, stable=False)
-        return _Search(nodes[order], heights[order], search.rounds + 1)
+        return _Grid(nodes[order], heights[order], grid.rounds + 1)
 
-    def goes_on(search: _Search) -> Array:
-        return (search.rounds < _LADDER_ROUNDS) | ((search.rounds < _MOST_ROUNDS) & ~search.is_resolved())
+    def goes_on(grid: _Grid) -> Array:
+        return (grid.rounds < _LADDER_ROUNDS) | ((grid.rounds < _MOST_ROUNDS) & ~grid.is_resolved())
 
     empty = jnp.full(_MOST_ROUNDS * NODES_PER_ROUND, jnp.inf, guesses.dtype)
-    edges = lax.while_loop(goes_on, add_nodes, _Search(empty, -empty, jnp.int32(0))).spread(count + 1)
+    edges = lax.while_loop(goes_on, add_nodes, _Grid(empty, -empty, jnp.int32(0))).spread(count + 1)
     return edges[:-1] / 2 + edges[1:] / 2, jnp.log(jnp.maximum(jnp.diff(edges), 0))

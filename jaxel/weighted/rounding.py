@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxel.runtime.padding import padded_size
+from jaxel.runtime.padding import pad_rows, padded_size
 from jaxel.runtime.precision import AnyArray, numpy_for
 from jaxel.weighted.family import (
     CELL_POINTS,
@@ -114,5 +114,4 @@ def tabulate(x: np.ndarray, family: Family, width: np.ndarray) -> tuple[np.ndarr
     """The distinct rows, padded, and the likelihood that counts each as often as it occurs."""
     rows, counts = np.unique(x, axis=0 if x.ndim > 1 else None, return_counts=True)
     size = padded_size(len(rows))
-    padded = rows[np.arange(size) % len(rows)]
-    return padded, Rounded(family, width, np.pad(counts, (0, size - len(rows))).astype(x.dtype))
+    return pad_rows(rows, size), Rounded(family, width, np.pad(counts, (0, size - len(rows))).astype(x.dtype))

@@ -1,3 +1,4 @@
+import concurrent.futures
 import signal
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 from scipy import special, stats
 
 import jaxel
-from jaxel.runtime.stopping import run_stoppably, stoppable_map
+from jaxel.runtime.stopping import hears_ctrl_c, listening, run_stoppably, stoppable_map
 from jaxel.weighted import estimate
 
 
@@ -24,6 +25,7 @@ def test_ctrl_c_ends_a_loop_that_would_take_hours(hearing_ctrl_c):
     def slow(x):
         return jax.lax.fori_loop(0, 10**6, lambda _, x: jnp.sin(x), x)
 
+    @listening(True)
     def work():
         compiled = jax.jit(lambda x: stoppable_map(slow, x)).lower(x := np.ones(10**6)).compile()
         threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
@@ -31,7 +33,13 @@ def test_ctrl_c_ends_a_loop_that_would_take_hours(hearing_ctrl_c):
 
     with pytest.raises(KeyboardInterrupt):
         run_stoppably(work)
-    np.testing.assert_array_equal(run_stoppably(lambda: stoppable_map(jnp.negative, np.ones(3))), -1)
+    afterwards = listening(True)(lambda: stoppable_map(jnp.negative, np.ones(3)))
+    np.testing.assert_array_equal(run_stoppably(afterwards), -1)
+
+
+def test_only_the_main_thread_listens_whatever_the_others_are_called():
+    with concurrent.futures.ThreadPoolExecutor(1, "MainThread") as pool:
+        assert not pool.submit(hears_ctrl_c).result()
 
 
 def test_a_stoppable_estimate_is_the_plain_one(monkeypatch):
