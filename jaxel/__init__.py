@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from jaxel.inference.testing import HypothesisTest
     from jaxel.models.model import Model
     from jaxel.runtime.status import NumericalError, Status
-    from jaxel.studies.load import load
     from jaxel.studies.replay import replay
+    from jaxel.studies.reporting.results import load
     from jaxel.studies.run import run
     from jaxel.weighted.candidates import product_grid
     from jaxel.weighted.estimate import TiesWarning, weighted_estimate
@@ -87,7 +87,7 @@ _HOMES = {
     "inference.testing": ["HypothesisTest"],
     "models.model": ["Model"],
     "runtime.status": ["NumericalError", "Status"],
-    "studies.load": ["load"],
+    "studies.reporting.results": ["load"],
     "studies.replay": ["replay"],
     "studies.run": ["run"],
     "weighted.estimate": ["TiesWarning", "weighted_estimate"],

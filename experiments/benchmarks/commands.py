@@ -23,7 +23,7 @@ from surface import SIZES, draw
 from timing import measure, spawn
 
 from jaxel.studies.run import plan
-from jaxel.studies.workers import local_devices
+from jaxel.studies.running.workers import local_devices
 
 COMMANDS = ["fit|x", "fit|z ~ x|--family=poisson", "sample|y ~ x + z", "weighted|x|--family=cauchy|--scale=1"]
 SKEWED, LINE = 'distribution = "LogNormal"', 'design = "heteroscedastic"'

@@ -13,7 +13,7 @@ from timing import spawn
 
 from jaxel.runtime.cores import in_threads
 from jaxel.studies.run import plan
-from jaxel.studies.workers import local_devices
+from jaxel.studies.running.workers import local_devices
 
 REPEATS = 3
 STUDIES = {

@@ -17,7 +17,7 @@ from jaxel.runtime.text import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jaxel.studies.run import Finished, Progress, Study
+    from jaxel.studies.run import Finished, Observer, Study
 
 _MOST_FAILURES_SHOWN = 10
 
@@ -25,8 +25,8 @@ _Quick = Annotated[bool, typer.Option("--quick", help="Run the config's quick si
 
 
 @contextlib.contextmanager
-def _progress_bar(study: "Study") -> Iterator["Progress"]:
-    from jaxel.studies.run import Progress
+def _progress_bar(study: "Study") -> Iterator["Observer"]:
+    from jaxel.studies.run import Observer
 
     bar = progress.Progress(
         progress.SpinnerColumn(finished_text="✓"),
@@ -40,7 +40,7 @@ def _progress_bar(study: "Study") -> Iterator["Progress"]:
         refresh_per_second=2,
     )
 
-    class Bar(Progress):
+    class Bar(Observer):
         def waiting(self) -> None:
             bar.console.print(printable(f"Waiting for another run to finish with {study.folder}"))
 
@@ -69,7 +69,7 @@ def _print_table(title: str, frame: "pd.DataFrame", labels: int, notes: list[str
 
 
 def _show(study: "Study", finished: "Finished") -> None:
-    from jaxel.studies.export import caption, readable
+    from jaxel.studies.reporting.export import caption, readable
 
     moved = [f"Earlier results are kept in {finished.earlier_results}"] * bool(finished.earlier_results)
     if (results := finished.results) is None:
@@ -181,7 +181,7 @@ def replay(
     with faults_as_messages():
         keep_compiled_code()
         import jaxel
-        from jaxel.studies.export import as_csv
+        from jaxel.studies.reporting.export import as_csv
 
         found = jaxel.replay(config, replication, cell, quick=quick)
         frame = _as_frame(found.data)

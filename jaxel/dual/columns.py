@@ -26,7 +26,7 @@ def _upper_triangle(q: int) -> list[tuple[int, int]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Columns(Rows):
+class Vectors(Rows):
     """One problem, as q vectors. This is the form that the GPU kernel holds in registers."""
 
     columns: list[PerRow]
@@ -80,7 +80,7 @@ class Columns(Rows):
 
 
 @dataclasses.dataclass(frozen=True)
-class Lanes(Columns):
+class Lanes(Vectors):
     """Problems side by side on the last axis, with the rows split over short axes for `reduce_together`."""
 
     @classmethod
@@ -145,7 +145,7 @@ class Blocks:
     load: Callable[[], tuple[Float[Array, "1 n q"], Float[Array, "1 n"] | None]]
     """Called in each pass: given the blocks as an array, XLA would first copy them."""
 
-    solve = staticmethod(Columns.solve)
+    solve = staticmethod(Vectors.solve)
 
     def blank_factor(self) -> None:
         return None

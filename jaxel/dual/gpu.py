@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxel.dual.careful import Outcome
-from jaxel.dual.columns import Columns
+from jaxel.dual.columns import Vectors
 from jaxel.dual.divergences import EL, ET, ETEL, Divergence
 from jaxel.dual.newton import RUNNING, Progress, iterate
 from jaxel.dual.schedule import Batch
@@ -48,7 +48,7 @@ def solve_fused(batch: Batch, divergence: Divergence, interpret: Any = None) -> 
         problem = lax.axis_index("problem")
         loaded = [plgpu.load(columns_ref.at[problem, j], layout=layout, optimized=False) for j in range(q)]
         start = Progress([jnp.zeros((), g.dtype)] * q, jnp.int32(RUNNING), jnp.int32(0))
-        end, totals = iterate(Columns(None, loaded), divergence, start, lambda running: running)
+        end, totals = iterate(Vectors(None, loaded), divergence, start, lambda running: running)
         for field, number in enumerate([*end.multiplier, *totals]):
             numbers_ref[problem, field] = number
         status_ref[problem] = end.status

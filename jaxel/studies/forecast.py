@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxel.studies.cell import Cell
-from jaxel.studies.folder import stored_shards
 from jaxel.studies.run import Study
-from jaxel.studies.workers import default_workers, local_devices
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.workers import default_workers, local_devices
+from jaxel.studies.storage.folder import stored_shards
 
 _MOST_TIMED = 5
 _UNTRACED_TIMED = 2

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from jaxel.runtime.precision import float64_scope
-from jaxel.studies.cell import Cell
-from jaxel.studies.config import read_config
-from jaxel.studies.outcome import Failures
-from jaxel.studies.settings import within
-from jaxel.studies.sharing import share_programs
-from jaxel.studies.workers import local_devices
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.config.reading import read_config
+from jaxel.studies.config.settings import within
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.sharing import share_programs
+from jaxel.studies.running.workers import local_devices
+from jaxel.studies.storage.tally import Failures
 
 
 class Replayed(NamedTuple):
@@ -52,11 +52,11 @@ def replay(
                     f"there is no replication {replication}; they run from 0 to {built.replications - 1}"
                 )
             share_programs([built])
-        outcome = built.run(replication, replication + 1, local_devices()[0], strict)
+        tally = built.run(replication, replication + 1, local_devices()[0], strict)
         rows = [
             (*column, sums.mean if sums.size else float("nan"))
-            for column, sums in zip(built.columns, outcome.sums, strict=True)
+            for column, sums in zip(built.columns, tally.sums, strict=True)
             if column.quantity != "status"
         ]
         values = pd.DataFrame(rows, columns=["analysis", "parameter", "quantity", "value"])
-        return Replayed(built.point, built.draw(replication), values, outcome.failures)
+        return Replayed(built.point, built.draw(replication), values, tally.failures)

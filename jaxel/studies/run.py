@@ -11,18 +11,20 @@ from typing import NamedTuple
 import pandas as pd
 
 from jaxel.runtime.precision import float64_scope
-from jaxel.studies import export, workers
-from jaxel.studies.cell import Cell
-from jaxel.studies.config import Config, find_configs, read_config
-from jaxel.studies.folder import SUMMARIES, claimed, sole_run
-from jaxel.studies.load import Results, load
-from jaxel.studies.manifest import Manifest, describe_study, device_kind, read_manifest
-from jaxel.studies.report import as_report
-from jaxel.studies.settings import in_cell, within
-from jaxel.studies.shards import Shard, ShardWriter, gaps, write_text
-from jaxel.studies.sharing import default_chunk, share_programs
-from jaxel.studies.workers import Task
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.config.reading import Config, find_configs, read_config
+from jaxel.studies.config.settings import in_cell, within
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.reporting import export
+from jaxel.studies.reporting.report import as_report
+from jaxel.studies.reporting.results import Results, load
+from jaxel.studies.running import workers
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.identity import describe_study, device_kind
+from jaxel.studies.running.sharing import default_chunk, share_programs
+from jaxel.studies.running.workers import Task
+from jaxel.studies.storage.folder import SUMMARIES, claimed, sole_run
+from jaxel.studies.storage.manifest import Manifest, read_manifest
+from jaxel.studies.storage.shards import Shard, ShardWriter, gaps, write_text
 
 _LARGEST_CHUNK = 2**24
 _MOST_WORKERS = 1024
@@ -58,7 +60,7 @@ class Options:
         return range(first, min(end, replications))
 
 
-class Progress:
+class Observer:
     """Is told how a run is going."""
 
     def waiting(self) -> None:
@@ -101,15 +103,15 @@ class Study:
 
     def _compute(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> None:
         if self.options.scheduler and tasks:
-            outcomes = workers.on_cluster(tasks, self.options.scheduler)
+            tallies = workers.on_cluster(tasks, self.options.scheduler)
         else:
-            outcomes = workers.on_this_machine(tasks, self.options.workers or workers.default_workers())
+            tallies = workers.on_this_machine(tasks, self.options.workers or workers.default_workers())
         ids = {cell: record.id for cell, record in zip(self.cells, self.manifest.cells, strict=True)}
         ends, writer = {(cell, span.stop) for cell, span in tasks}, ShardWriter(self.folder)
-        with contextlib.closing(writer), contextlib.closing(outcomes):
-            for cell, outcome in outcomes:
-                writer.add(ids[cell], cell.columns, outcome, is_last=(cell, outcome.end) in ends)
-                advance(outcome.end - outcome.first)
+        with contextlib.closing(writer), contextlib.closing(tallies):
+            for cell, tally in tallies:
+                writer.add(ids[cell], cell.columns, tally, is_last=(cell, tally.end) in ends)
+                advance(tally.end - tally.first)
 
     def _summarise(self) -> Results:
         # Claimed again, since a job with another config may have come by meanwhile.
@@ -126,8 +128,8 @@ class Study:
             write_text(report, as_report(results))
         return results
 
-    def run(self, progress: Progress | None = None) -> Finished:
-        progress, is_whole = progress or Progress(), self.options.shard is None
+    def run(self, progress: Observer | None = None) -> Finished:
+        progress, is_whole = progress or Observer(), self.options.shard is None
         with sole_run(self.folder, progress.waiting) if is_whole else contextlib.nullcontext(), self.active():
             with claimed(self.folder, self.manifest) as (stored, earlier):
                 tasks = self.tasks(stored)

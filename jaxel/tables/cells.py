@@ -12,7 +12,7 @@ from jaxel.tables.numbers import TEXT
 _ROWS_AT_ONCE = 2**15
 
 
-class Cells(NamedTuple):
+class Sheet(NamedTuple):
     names: list[str]
     body: pd.DataFrame
     """A column for each name, by position. The index has the file's own row numbers."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxel.tables.cells import Cells, as_frame
+from jaxel.tables.cells import Sheet, as_frame
 from jaxel.tables.header import HEADER_WITHIN, Candidate, headers
 
 _SEPARATORS = (";", "\t", "|", ",")  # The first serves a lone column, where a comma is part of a number.
@@ -102,7 +102,7 @@ def _too_many_cells(row: int, separator: str) -> ValueError:
     )
 
 
-def from_text(text: str, wanted: Collection[str]) -> Cells:
+def from_text(text: str, wanted: Collection[str]) -> Sheet:
     lines = io.StringIO(text, newline=None)
     top = list(itertools.islice(lines, HEADER_WITHIN))
     header = _find_header(top, wanted)
@@ -123,7 +123,7 @@ def from_text(text: str, wanted: Collection[str]) -> Cells:
 
     body = as_frame(measured(), named)
     if body.empty:
-        return Cells(names[:named], body)
+        return Sheet(names[:named], body)
     counts = np.array(lengths)
     if (long := counts > max(len(names), int(np.bincount(counts).argmax()))).any():
         raise _too_many_cells(body.index[long.argmax()], separator)
@@ -131,4 +131,4 @@ def from_text(text: str, wanted: Collection[str]) -> Cells:
     # Some programs leave off a row's last cells if they are empty. Between spaces, any cell may be the one.
     may_have_shifted = separator == _SPACES or (short.mean() < 0.5 and (body[named - 1][~short] != "").all())
     short_rows = body.index[short & may_have_shifted].tolist()
-    return Cells(names[:named], body, separator if len(names) > 1 else None, short_rows)
+    return Sheet(names[:named], body, separator if len(names) > 1 else None, short_rows)

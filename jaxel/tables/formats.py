@@ -15,7 +15,7 @@ import chardet
 import pandas as pd
 
 from jaxel.runtime.checks import suggestion
-from jaxel.tables.cells import Cells, as_frame
+from jaxel.tables.cells import Sheet, as_frame
 from jaxel.tables.delimited import from_text
 from jaxel.tables.header import HEADER_WITHIN, Candidate, headers, position
 from jaxel.tables.numbers import as_unambiguous_text, is_text
@@ -29,7 +29,7 @@ _OTHER_FORMATS = re.compile(rb"\xd0\xcf\x11\xe0|\x1f\x8b|\$FL[23]|%PDF|\x89PNG|\
 _FORMATS = "CSV, TSV, xlsx, Parquet or Stata"
 
 
-def read_cells(source: Path, wanted: Collection[str], only_wanted: bool, options: ReadOptions) -> Cells:
+def read_cells(source: Path, wanted: Collection[str], only_wanted: bool, options: ReadOptions) -> Sheet:
     """The format is told by the content, since standard input has no extension."""
     content = _read_bytes(source)
     if content.startswith(b"PK\x03\x04"):
@@ -97,7 +97,7 @@ def _sheet_rows(sheet: Any, decimal: str | None) -> Iterator[tuple[int, list[str
             yield number, cells
 
 
-def _from_workbook(content: bytes, wanted: Collection[str], options: ReadOptions) -> Cells:
+def _from_workbook(content: bytes, wanted: Collection[str], options: ReadOptions) -> Sheet:
     import openpyxl
 
     with _parsing("xlsx"):
@@ -118,16 +118,16 @@ def _from_workbook(content: bytes, wanted: Collection[str], options: ReadOptions
     with _parsing("xlsx"):
         below = (one for one in _sheet_rows(book[sheet], options.decimal) if one[0] > row)
         body = as_frame(below, len(names))
-    return Cells([name.strip() for name in names], body)
+    return Sheet([name.strip() for name in names], body)
 
 
-def _from_typed(frame: pd.DataFrame) -> Cells:
+def _from_typed(frame: pd.DataFrame) -> Sheet:
     names = [str(name).strip() for name in frame.columns]
     body = frame.set_axis(range(len(names)), axis=1).set_axis(range(1, len(frame) + 1))
-    return Cells(names, body, is_typed=True)
+    return Sheet(names, body, is_typed=True)
 
 
-def _from_parquet(content: bytes, wanted: Collection[str], only_wanted: bool) -> Cells:
+def _from_parquet(content: bytes, wanted: Collection[str], only_wanted: bool) -> Sheet:
     import pyarrow
     from pyarrow import parquet
 
@@ -156,7 +156,7 @@ def _from_parquet(content: bytes, wanted: Collection[str], only_wanted: bool) ->
         return _from_typed(frame)
 
 
-def _from_stata(content: bytes, wanted: Collection[str]) -> Cells:
+def _from_stata(content: bytes, wanted: Collection[str]) -> Sheet:
     with _parsing("Stata"), pd.read_stata(io.BytesIO(content), iterator=True) as reader:
         frame, sets = reader.read(convert_categoricals=False), reader.value_labels()
         # pandas has no public list of the set of labels that each column uses.

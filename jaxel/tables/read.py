@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxel.tables import totals
-from jaxel.tables.cells import Cells
+from jaxel.tables.cells import Sheet
 from jaxel.tables.codes import with_value_labels
 from jaxel.tables.columns import as_labels, as_values, narrowed, without_values
 from jaxel.tables.formats import read_cells
@@ -43,7 +43,7 @@ def complete_rows(frame: pd.DataFrame, needed: Collection[str], missing: str) ->
 
 
 def _column_reader(
-    file: Cells, body: pd.DataFrame, options: ReadOptions, factors: Collection[str]
+    file: Sheet, body: pd.DataFrame, options: ReadOptions, factors: Collection[str]
 ) -> Callable[[str, int], pd.Series]:
     """A function from a column's name and position to its numbers or labels."""
     texts = [column for _, column in body.items() if is_text(column)]

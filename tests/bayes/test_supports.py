@@ -10,7 +10,7 @@ from numpyro.distributions.transforms import AffineTransform, ExpTransform
 from scipy import stats
 
 from jaxel.bayes.prior import as_prior
-from jaxel.studies.distributions import true_value
+from jaxel.studies.data.distributions import true_value
 
 MODEL, POINTS = types.SimpleNamespace(names=("a",)), np.array([-1, 0.5, 1.5, 2.5, 4, 6, 30])
 SHARES = dist.Categorical(np.array([0.25, 0.75]))

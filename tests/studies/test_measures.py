@@ -9,8 +9,8 @@ from scipy import stats
 
 import jaxel
 from jaxel import Status
-from jaxel.studies.measures import MEASURES, by_subsampling
-from jaxel.studies.sums import Sums
+from jaxel.studies.reporting.measures import MEASURES, by_subsampling
+from jaxel.studies.storage.sums import Sums
 from tests.studies.pieces import FIRST, OWN, assert_within_error, config
 
 

@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 
 import jaxel
-from jaxel.studies import shards
-from jaxel.studies.cell import Cell
-from jaxel.studies.trial import raw_keys
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.trial import raw_keys
+from jaxel.studies.storage import shards
 from tests.studies.pieces import FIRST, FIRST_NUMPY, NUMPY_DATA, OWN, assert_within_error, config
 
 PLAIN = config(FIRST_NUMPY, data=NUMPY_DATA)
@@ -153,7 +153,7 @@ def test_the_parts_of_a_job_array_merge(numbered, run, folder, computed, tmp_pat
 
 
 def test_a_second_run_waits_for_the_first(run, folder, computed, tmp_path):
-    from jaxel.studies.folder import sole_run
+    from jaxel.studies.storage.folder import sole_run
 
     expected = run(PLAIN, own_py=OWN, out=tmp_path / "first")
     second = threading.Thread(target=jaxel.run, args=(tmp_path / "study.toml", tmp_path / "out"))

@@ -15,7 +15,7 @@ import pytest
 from distributed import LocalCluster
 
 import jaxel
-from jaxel.studies import workers
+from jaxel.studies.running import workers
 from tests.studies.pieces import FIRST, NUMPY_DATA, OWN, assert_within_error, config, logged
 
 ROOT = str(Path(jaxel.__file__).parents[1])
@@ -45,7 +45,7 @@ def python(code, *arguments, **environment):
 def test_a_killed_run_resumes_to_the_same_summary(run, write_config, folder, tmp_path):
     text = config(logged(log := tmp_path / "log", 0.002), data=NUMPY_DATA, replications=600)
     code = (
-        "import sys, jaxel, jaxel.studies.shards as shards; shards._MOST_ROWS = 50; "
+        "import sys, jaxel, jaxel.studies.storage.shards as shards; shards._MOST_ROWS = 50; "
         "jaxel.run(*sys.argv[1:], workers=1)"
     )
     with python(code, write_config(text, own_py=OWN), folder.parent):
@@ -114,7 +114,8 @@ def test_slow_python_moves_to_processes(run, tmp_path, monkeypatch):
 def test_every_device_gets_work(run, write_config, folder, tmp_path):
     code = """
 import sys, jaxel
-from jaxel.studies import program, run
+from jaxel.studies.running import program
+from jaxel.studies import run
 run.as_report = lambda results: ""
 used, compile_for = set(), program.Program.executable
 def executable(self, *arguments):
@@ -134,7 +135,7 @@ assert len(used) == 3, used
 
 
 def test_a_batch_shrinks_to_fit_memory(run, tmp_path, monkeypatch):
-    from jaxel.studies import program
+    from jaxel.studies.running import program
 
     text = config('function = "own:by_qr"\nmeasures = ["mean"]', replications=200_000, n=16)
     # Batched linear algebra, which can deadlock if every thread calls it at once.

@@ -10,9 +10,9 @@ from jaxel.studies.analyses.family import FamilyAnalysis
 from jaxel.studies.analyses.fits import FitAnalysis
 from jaxel.studies.analyses.function import FunctionAnalysis
 from jaxel.studies.analyses.posteriors import PosteriorAnalysis
-from jaxel.studies.settings import Table, one_of
-from jaxel.studies.sources import Source
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.config.settings import Table, one_of
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.data.sources import DataSource
 
 ANY_COLUMN = "*"
 
@@ -33,7 +33,7 @@ def _kind(table: Table) -> type[Analysis]:
     return PosteriorAnalysis if {"sampler", "prior"} & set(table) else FitAnalysis
 
 
-def build_analysis(table: Table, workspace: Workspace, source: Source) -> Analysis:
+def build_analysis(table: Table, workspace: Workspace, source: DataSource) -> Analysis:
     return _kind(table)(table, workspace, source)
 
 

@@ -17,29 +17,17 @@ from jaxel.dual.newton import UNDECIDED
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.precision import AnyArray, as_numbers, float64_scope, is_traced, numpy_for
 from jaxel.runtime.status import Status
-from jaxel.studies.measures import MEASURES
-from jaxel.studies.settings import Table, Truth, Values, choice
-from jaxel.studies.sources import Source
-from jaxel.studies.workspace import Workspace
-
-JOINT = "joint"
-"""The parameter that stands for all of them, in a test or region for the whole vector."""
+from jaxel.studies.config.settings import Table, Truth, Values, choice
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.data.sources import DataSource
+from jaxel.studies.reporting.measures import MEASURES
+from jaxel.studies.storage.columns import JOINT, Column
 
 _MAY_BE_INFINITE = ("lower", "upper", "length", "log_bayes_factor", "pareto_k")
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
-class Column(NamedTuple):
-    analysis: str
-    parameter: str
-    quantity: str
-
-    @property
-    def label(self) -> str:
-        return "/".join(filter(None, self))
-
-
-class Target(NamedTuple):
+class Reported(NamedTuple):
     """What an analysis reports on: parameters, or functions of them."""
 
     names: Sequence[str]
@@ -48,7 +36,7 @@ class Target(NamedTuple):
 
 
 class Findings(NamedTuple):
-    target: Target
+    target: Reported
     quantities: Mapping[str, Any]
     """Each has an entry for each of the target's names."""
     status: Any = Status.CONVERGED
@@ -83,7 +71,7 @@ class Analysis(abc.ABC):
     basis_of_evidence: Any = None
     """Marginal likelihoods can be compared only if this is the same. Rehearsing finds it."""
 
-    def __init__(self, table: Table, workspace: Workspace, source: Source) -> None:
+    def __init__(self, table: Table, workspace: Workspace, source: DataSource) -> None:
         self.source, self.workspace = source, workspace
         self.settings = settings = self.configure(table)
         self.name, self.level = settings.name, settings.level
@@ -95,7 +83,7 @@ class Analysis(abc.ABC):
             self._quantities["preferred"] = "log_evidence"
         self.wanted = list(dict.fromkeys([*self._quantities.values(), *self.always_kept]))
         self.traced &= settings.traced and not source.is_fixed
-        self.asked: dict[str, Target] = {}
+        self.asked: dict[str, Reported] = {}
         """For what it has needed its "truth" or "null"."""
         if settings.pooled and source.is_fixed:
             raise ValueError("pooled averages a measure over the parameters, and is for simulated data")
@@ -118,7 +106,7 @@ class Analysis(abc.ABC):
     def needs(self, *quantities: str) -> bool:
         return not set(quantities).isdisjoint(self.wanted)
 
-    def known_truth(self, target: Target) -> Any:
+    def known_truth(self, target: Reported) -> Any:
         """From the source's true values, in any form that `truth` may be given in."""
         return None
 
@@ -147,7 +135,7 @@ class Analysis(abc.ABC):
             raise ValueError(f"truth = {value!r} is not known for these data: {suggestion(value, settings)}")
         return found
 
-    def true_values(self, target: Target) -> Any:
+    def true_values(self, target: Reported) -> Any:
         """In any form that `truth` may be given in, or None if they are not known."""
         given = self.source.settings.get("truth") if self.settings.truth is None else self.settings.truth
         values = self.known_truth(target) if given is None else self._number(given)
@@ -155,14 +143,14 @@ class Analysis(abc.ABC):
             values = self._truth_of_population
         return values
 
-    def truth(self, target: Target) -> Float[AnyArray, " k"]:
+    def truth(self, target: Reported) -> Float[AnyArray, " k"]:
         self.asked["truth"] = target
         if (values := self.true_values(target)) is None:
             names = ", ".join(target.names)
             raise ValueError(f"the true value of {names} is not known for these data; give truth")
         return _vector(values, target, "truth")
 
-    def null(self, target: Target) -> Float[AnyArray, " k"]:
+    def null(self, target: Reported) -> Float[AnyArray, " k"]:
         if self.settings.null is not None:
             self.asked["null"] = target
             return _vector(self.settings.null, target, "null")
@@ -198,7 +186,7 @@ class Analysis(abc.ABC):
             raise ValueError(f"this needs {len(names)} columns ({', '.join(names)}), not {len(parts)}")
         return parts
 
-    def _derive(self, quantity: str, given: Mapping[str, Any], target: Target) -> Any:
+    def _derive(self, quantity: str, given: Mapping[str, Any], target: Reported) -> Any:
         """A quantity that `find` gave, or one that follows from those. Otherwise None."""
         has_ends = "lower" in given and "upper" in given
         if quantity in given:
@@ -281,7 +269,7 @@ def _in_order(values: Any, names: Sequence[str]) -> Float[AnyArray, " k"] | None
     return numpy_for(entries).stack([entries[name] for name in names])
 
 
-def _vector(values: Any, target: Target, key: str) -> Float[AnyArray, " k"]:
+def _vector(values: Any, target: Reported, key: str) -> Float[AnyArray, " k"]:
     """`values` may be for the target itself, or for the parameters that it is a function of."""
     vector = _in_order(values, target.names)
     if (

@@ -13,7 +13,7 @@ from jaxel.studies.analyses.base import Findings
 from jaxel.studies.analyses.catalogue import ROW_OPTIONS
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel
 from jaxel.studies.analyses.wald import wald_findings
-from jaxel.studies.settings import Table, choice
+from jaxel.studies.config.settings import Table, choice
 
 BASELINES = {
     "t": ("mean", "two_sample"),

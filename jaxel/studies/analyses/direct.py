@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxel import bayes, npmle
 from jaxel.runtime.names import entry_names
-from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Target
+from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Reported
 from jaxel.studies.analyses.catalogue import Entry
-from jaxel.studies.distributions import build_distribution
-from jaxel.studies.settings import Table, choice, parse
+from jaxel.studies.config.settings import Table, choice, parse
+from jaxel.studies.data.distributions import build_distribution
 
 
 class _DirectSettings(CommonSettings, kw_only=True):
@@ -19,7 +19,7 @@ class _DirectSettings(CommonSettings, kw_only=True):
 
 def _of_one(name: str, **numbers: Any) -> Findings:
     return Findings(
-        Target([name]), {key: np.array(value, float).reshape(1) for key, value in numbers.items()}
+        Reported([name]), {key: np.array(value, float).reshape(1) for key, value in numbers.items()}
     )
 
 
@@ -57,7 +57,7 @@ def _true_feature(known: Callable[..., Any], at: Any = None, quantile: Any = Non
 def _james_stein(analysis: Analysis, x: Any, centre: float | None = None) -> Findings:
     found = bayes.james_stein(*(x if isinstance(x, tuple) else [x]), centre=centre)
     names = entry_names("mean", found.estimate.shape)
-    return Findings(Target(names), {"estimate": found.estimate, "posterior_sd": found.sd})
+    return Findings(Reported(names), {"estimate": found.estimate, "posterior_sd": found.sd})
 
 
 def _bayes_factor(
@@ -73,7 +73,7 @@ def _bayes_factor(
     samples = [samples] if np.ndim(samples[0]) == 0 else samples
     if len(samples) > 2:
         raise ValueError(f"a Bayes factor is for one sample or two, not {len(samples)}")
-    null = analysis.null(Target(["quantile"]))[0] if len(samples) == 1 else None
+    null = analysis.null(Reported(["quantile"]))[0] if len(samples) == 1 else None
     options: dict[str, Any] = {"level": quantile, "null": null, "alternative": alternative, "log": True}
     value = bayes.quantile_bayes_factor(*samples, prior=build_distribution(prior)[0], **options)
     return _of_one("quantile", log_bayes_factor=value, rejected=value > np.log(threshold))
@@ -108,7 +108,7 @@ class DirectAnalysis(Analysis):
     def find(self, key: Any, data: Any, careful: bool) -> Findings:
         return self.entry.build(self, *self.arguments(data, self.entry.columns), **self.extras)
 
-    def known_truth(self, target: Target) -> Any:
+    def known_truth(self, target: Reported) -> Any:
         return self.entry.truth(self.source.truth, **self.extras)
 
     def population_truth(self, population: Any) -> Any:

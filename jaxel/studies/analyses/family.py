@@ -9,8 +9,8 @@ from jaxel import families
 from jaxel.inference.calibration import ChiSquare
 from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import Status
-from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Target
-from jaxel.studies.settings import Table, call_with, choice, parse
+from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Reported
+from jaxel.studies.config.settings import Table, call_with, choice, parse
 from jaxel.weighted.automatic import climbs_to_modes
 from jaxel.weighted.candidates import RULES
 from jaxel.weighted.estimate import parameter_names, weighted_estimate
@@ -47,7 +47,7 @@ class FamilyAnalysis(Analysis):
             self.cost = 1 + settings.num_candidates // _CANDIDATES_IN_A_SOLVE
         return settings
 
-    def known_truth(self, target: Target) -> Any:
+    def known_truth(self, target: Reported) -> Any:
         parts = {kind: self.source.truth(kind) for kind in (name.partition("[")[0] for name in target.names)}
         return None if any(part is None for part in parts.values()) else parts
 
@@ -61,7 +61,7 @@ class FamilyAnalysis(Analysis):
             raise ValueError(f"the {self.method} estimates only a location, not {', '.join(unknowns)}")
         return (jnp.mean if self.method == "mean" else jnp.median)(x, 0)
 
-    def _weighted(self, key: Any, x: Float[AnyArray, "n *d"], target: Target) -> Findings:
+    def _weighted(self, key: Any, x: Float[AnyArray, "n *d"], target: Reported) -> Findings:
         k = len(target.names)
         # Unless a config asks for another, a study is of the published estimator, wherever that is usable.
         rule = self.rule or ("auto" if climbs_to_modes(self.family, x.shape[1:], (k,)) else "single")
@@ -80,7 +80,7 @@ class FamilyAnalysis(Analysis):
             quantities["posterior_cdf"] = (result.weights[:, None] * below).sum(0)
         return Findings(target, quantities, result.status)
 
-    def _ratio_tests(self, x: Float[AnyArray, "n *d"], estimate: Array, target: Target) -> dict[str, Array]:
+    def _ratio_tests(self, x: Float[AnyArray, "n *d"], estimate: Array, target: Reported) -> dict[str, Array]:
         """The parametric likelihood ratio test of the whole θ."""
 
         def p_value(value: AnyArray) -> Array:
@@ -96,7 +96,7 @@ class FamilyAnalysis(Analysis):
 
     def find(self, key: Any, data: Any, careful: bool) -> Findings:
         x, _ = checked_sample(self.selected(data), self.family)
-        target = Target(parameter_names(self.family, x.shape[1:]))
+        target = Reported(parameter_names(self.family, x.shape[1:]))
         if self.method == "weighted":
             return self._weighted(key, x, target)
         estimate = self._point_estimate(x)

@@ -20,10 +20,10 @@ from jaxel.inference.testing import hypothesis_test, overidentification_test
 from jaxel.models.quantiles import is_quantile
 from jaxel.runtime.precision import AnyArray, is_traced
 from jaxel.runtime.status import Status
-from jaxel.studies.analyses.base import Findings, Target, contains, worst
+from jaxel.studies.analyses.base import Findings, Reported, contains, worst
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel, contrast_slopes, contrast_value
 from jaxel.studies.analyses.wald import accepts, wald_findings
-from jaxel.studies.settings import Table, choice
+from jaxel.studies.config.settings import Table, choice
 
 _TESTS = ("lr", "wald", "robust_wald", "weak_iv")
 _ENDS = ("lower", "upper", "length")
@@ -111,7 +111,7 @@ class FitAnalysis(OfModel):
         return {name: field.T for name, field in found.items()}
 
     def _sets(
-        self, fitted: Fitted, calibration: Calibration, target: Target, contrasts: Contrasts
+        self, fitted: Fitted, calibration: Calibration, target: Reported, contrasts: Contrasts
     ) -> Findings:
         """Each entry's set, whose length and coverage leave out the gaps between its pieces."""
         sets = [
@@ -131,7 +131,7 @@ class FitAnalysis(OfModel):
         return Findings(target, quantities)
 
     def _intervals(
-        self, fitted: Fitted, calibration: Calibration, target: Target, contrasts: Contrasts
+        self, fitted: Fitted, calibration: Calibration, target: Reported, contrasts: Contrasts
     ) -> Findings:
         """Each entry's interval. It fills any gaps in the test's set, so it may cover a rejected value."""
         side = "two-sided" if self.settings.simultaneous else self.alternative
@@ -145,7 +145,7 @@ class FitAnalysis(OfModel):
         return Findings(target, quantities, status)
 
     def _by_ratio(
-        self, fitted: Fitted, calibration: Calibration, target: Target, contrasts: Contrasts, each: bool
+        self, fitted: Fitted, calibration: Calibration, target: Reported, contrasts: Contrasts, each: bool
     ) -> Findings:
         settings, k = self.settings, len(target.names)
         quantities: dict[str, Any] = {}

@@ -12,8 +12,8 @@ import numpy as np
 from jaxel.models.data import as_rows
 from jaxel.runtime import precision
 from jaxel.runtime.names import entry_names
-from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Target
-from jaxel.studies.settings import Table, parse, refuse_unknown, within
+from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Reported
+from jaxel.studies.config.settings import Table, parse, refuse_unknown, within
 
 _RESULTS = ("estimate", "lower", "upper", "p_value", "std_error", "posterior_sd", "posterior_cdf")
 _SHARED = ("level", "null")
@@ -43,7 +43,7 @@ class FunctionAnalysis(Analysis):
         """As the config writes it. The truth stands in for it, except that power there would be the size."""
         null = self.settings.null
         if null is None and not self.power_measures:
-            null = self.true_values(Target(self.settings.names or ()))
+            null = self.true_values(Reported(self.settings.names or ()))
         if null is None and self._requires_null:
             raise ValueError("missing key 'null'")
         return null
@@ -76,4 +76,4 @@ class FunctionAnalysis(Analysis):
             raise ValueError(
                 "the function's results must all have the same length, which is that of any names"
             )
-        return Findings(Target(names), quantities, joint=joint)
+        return Findings(Reported(names), quantities, joint=joint)

@@ -20,10 +20,10 @@ from jaxel.inference.hypothesis import Contrasts, Layout, read_contrasts
 from jaxel.inference.objective import FIT_METHODS, as_fit_method
 from jaxel.models.model import Model
 from jaxel.runtime.precision import AnyArray, numpy_for
-from jaxel.studies.analyses.base import Analysis, CommonSettings, Target
+from jaxel.studies.analyses.base import Analysis, CommonSettings, Reported
 from jaxel.studies.analyses.catalogue import MODELS, ROW_OPTIONS, Entry
 from jaxel.studies.analyses.direct import DIRECT
-from jaxel.studies.settings import Table, call_with, choice, parse, within
+from jaxel.studies.config.settings import Table, call_with, choice, parse, within
 
 _TUNABLE = {
     "cressie_read": CressieRead,
@@ -44,7 +44,7 @@ class ModelSettings(CommonSettings, kw_only=True):
     block: Annotated[int, Meta(ge=1)] | None = None
 
 
-class _Named(msgspec.Struct):
+class _NamedMethod(msgspec.Struct):
     name: str
 
 
@@ -107,7 +107,7 @@ class OfModel(Analysis):
             method = _TUNABLE.get(name) or self.methods[name]
         with within("method"):
             is_built = not (inspect.isclass(method) or inspect.isfunction(method))
-            _, settings = parse(table, _Named, None if is_built else method)
+            _, settings = parse(table, _NamedMethod, None if is_built else method)
             return as_fit_method(method if is_built else call_with(method, settings))
 
     def model(self, data: Any) -> Model:
@@ -136,17 +136,17 @@ class OfModel(Analysis):
                 return add_support(model, self.model(self.source.population).data)
         return model
 
-    def target(self, model: Model) -> tuple[Target, Contrasts]:
+    def target(self, model: Model) -> tuple[Reported, Contrasts]:
         which, layout = self.settings.parameter or self.entry.parameter, Layout(model.names, model.init)
         contrasts = read_contrasts(which, layout)
         if which is None:
-            return Target(model.names, model.names), contrasts
+            return Reported(model.names, model.names), contrasts
         names = [which] if isinstance(which, str) else which
         if len(names) < len(contrasts.lhs):  # "beta" stands for "beta[0]", "beta[1]", ...
             names = [name for name in model.names if name.startswith(f"{which}[")]
-        return Target(names, model.names, functools.partial(contrast_value, contrasts)), contrasts
+        return Reported(names, model.names, functools.partial(contrast_value, contrasts)), contrasts
 
-    def known_truth(self, target: Target) -> Any:
+    def known_truth(self, target: Reported) -> Any:
         # A design's coefficients are those of its own response and regressors.
         if self.entry.takes_formula and not str(self.formula).replace(" ", "").startswith("y~"):
             return None

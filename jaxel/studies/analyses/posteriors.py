@@ -12,11 +12,11 @@ from jaxel.bayes.prior import as_prior
 from jaxel.dual.methods import METHODS
 from jaxel.models.model import Model
 from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT
-from jaxel.studies.analyses.base import Findings, Target
+from jaxel.studies.analyses.base import Findings, Reported
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel, contrast_value
-from jaxel.studies.distributions import build_distribution
-from jaxel.studies.measures import UNMIXED
-from jaxel.studies.settings import Table, call_with, choice, within
+from jaxel.studies.config.settings import Table, call_with, choice, within
+from jaxel.studies.data.distributions import build_distribution
+from jaxel.studies.storage.columns import UNMIXED
 
 _WITHOUT_DRAWS = ("quadrature", "exact")
 _OF_DRAWS = ("ess", "rhat", "pareto_k", "acceptance", "divergences")
@@ -98,7 +98,7 @@ class PosteriorAnalysis(OfModel):
         return Findings(target, ones, joint=dict.fromkeys(["log_evidence", UNMIXED], np.float64(0)))
 
     def _integrated(self, model: Model, prior: Any) -> Findings:
-        target = Target(model.names, model.names)
+        target = Reported(model.names, model.names)
         if self.sampler == "exact":
             level, counts = self.extras.get("quantile", 0.5), model.observations.counts
             if len(model.names) > 1 or model.clustered or model.observations.sampling_weights is not None:

@@ -10,7 +10,7 @@ from jaxel.inference.calibration import Reference
 from jaxel.inference.hypothesis import Contrasts
 from jaxel.runtime.implicit import solve_square
 from jaxel.runtime.precision import AnyArray, is_traced
-from jaxel.studies.analyses.base import Analysis, Findings, Target
+from jaxel.studies.analyses.base import Analysis, Findings, Reported
 from jaxel.studies.analyses.of_model import contrast_slopes, contrast_value
 
 
@@ -24,7 +24,7 @@ def accepts(reference: Reference, statistic: Any, df: Any, most_df: int, alpha: 
 
 def wald_findings(
     analysis: Analysis,
-    target: Target,
+    target: Reported,
     contrasts: Contrasts,
     params: Float[AnyArray, " p"],
     cov: Float[AnyArray, "p p"],

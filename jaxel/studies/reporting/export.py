@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT
-from jaxel.studies.measures import UNMIXED
+from jaxel.studies.storage.columns import UNMIXED
 
 DOMINATED = "†"
 

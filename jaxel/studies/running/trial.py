@@ -2,10 +2,7 @@
 
 import contextlib
 import functools
-import sysconfig
-import traceback
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +11,16 @@ from jaxtyping import Array, PRNGKeyArray, UInt32
 
 from jaxel.runtime.precision import to_numpy
 from jaxel.runtime.status import NumericalError
+from jaxel.runtime.text import describe
 from jaxel.studies.analyses import ANY_COLUMN, build_analysis, columns_named
 from jaxel.studies.analyses.base import Analysis
-from jaxel.studies.config import CellSettings
-from jaxel.studies.settings import Table, within
-from jaxel.studies.sources import build_source, drawn_keys, with_draws
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.config.reading import CellSettings
+from jaxel.studies.config.settings import Table, within
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.data.sources import build_source, drawn_keys, with_draws
 
 DATA, ANALYSIS, SETTINGS = range(3)
 """The streams of random numbers."""
-
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))
 
 
 def replication_key(seed: Any, stream: Any, index: Any) -> PRNGKeyArray:
@@ -55,15 +51,6 @@ class Recipe(NamedTuple):
                 reads |= columns_named(table)
         truth = {} if settings.truth is None else {"truth": settings.truth}
         return cls(truth | settings.data, settings.analysis, sorted(reads))
-
-
-def describe(error: BaseException) -> str:
-    """An exception in one line, with the place in the user's code that it came through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<"))]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}{place}"
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Spreading replications over threads, devices, processes and hosts. Outcomes come back in order."""
+"""Spreading replications over threads, devices, processes and hosts. Tallies come back in order."""
 
 import collections
 import concurrent.futures
@@ -14,12 +14,12 @@ import jax
 
 from jaxel.runtime.cores import default_platform, in_threads, num_workers
 from jaxel.runtime.precision import float64_scope
-from jaxel.studies.cell import Cell
-from jaxel.studies.outcome import Outcome
-from jaxel.studies.program import Program
-from jaxel.studies.remote import Order, chunks, end_with, run_order
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.program import Program
+from jaxel.studies.running.remote import Order, chunks, end_with, run_order
+from jaxel.studies.storage.tally import Tally
 
-Outcomes = Generator[tuple[Cell, Outcome], None, None]
+Tallies = Generator[tuple[Cell, Tally], None, None]
 
 _WORTH_PROCESSES = 20  # Seconds of work left. Each process takes a few to import JAX and compile.
 _TIMED_FOR = 1.0
@@ -42,16 +42,16 @@ def default_workers() -> int:
     return max(num_workers(), devices) if default_platform() == "cpu" else num_workers() * devices
 
 
-def _remotely(tasks: Iterable[Task], submit: Callable[..., Any], slots: Callable[[], int]) -> Outcomes:
+def _remotely(tasks: Iterable[Task], submit: Callable[..., Any], slots: Callable[[], int]) -> Tallies:
     """Tasks grow until they hide the cost of sending them."""
     run, pending, lengths = uuid.uuid4().hex, collections.deque[tuple[Cell, Any]](), dict[Cell, int]()
 
-    def collect() -> tuple[Cell, Outcome]:
+    def collect() -> tuple[Cell, Tally]:
         cell, future = pending.popleft()
-        outcome, seconds = future.result()
+        tally, seconds = future.result()
         if seconds < _SECONDS_IN_A_TASK / 2:
-            lengths[cell] = max(lengths[cell], 2 * (outcome.end - outcome.first))
-        return cell, outcome
+            lengths[cell] = max(lengths[cell], 2 * (tally.end - tally.first))
+        return cell, tally
 
     try:
         for cell, span in tasks:
@@ -69,7 +69,7 @@ def _remotely(tasks: Iterable[Task], submit: Callable[..., Any], slots: Callable
             future.cancel()
 
 
-def on_cluster(tasks: Sequence[Task], address: str) -> Outcomes:
+def on_cluster(tasks: Sequence[Task], address: str) -> Tallies:
     """Dask runs a lost worker's tasks again elsewhere. Only this process writes results."""
     try:
         from distributed import Client, KilledWorker
@@ -94,7 +94,7 @@ def on_cluster(tasks: Sequence[Task], address: str) -> Outcomes:
             raise OSError(f"lost the scheduler at {address}; the same command resumes the run") from error
 
 
-def _in_processes(tasks: Sequence[Task], workers: int) -> Outcomes:
+def _in_processes(tasks: Sequence[Task], workers: int) -> Tallies:
     import loky
 
     environment = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
@@ -110,17 +110,17 @@ def _in_processes(tasks: Sequence[Task], workers: int) -> Outcomes:
         pool.shutdown(kill_workers=True)
 
 
-def _in_threads(task: Task, workers: int) -> Outcomes:
+def _in_threads(task: Task, workers: int) -> Tallies:
     cell, devices = task.cell, local_devices()[:workers]
 
-    def run(placed: tuple[range, jax.Device]) -> Outcome:
+    def run(placed: tuple[range, jax.Device]) -> Tally:
         return cell.run(placed[0].start, placed[0].stop, placed[1])
 
     placed = zip(chunks(task.span, cell.chunk), itertools.cycle(devices))
     yield from zip(itertools.repeat(cell), in_threads(run, placed, workers=workers))
 
 
-def _one_by_one(tasks: Sequence[Task], workers: int) -> Outcomes:
+def _one_by_one(tasks: Sequence[Task], workers: int) -> Tallies:
     """Code that threads cannot share starts here, and moves to processes if it proves slow."""
     left, timed, seconds = sum(len(task.span) for task in tasks), 0, 0.0
     would_leave_a_gpu = default_platform() != "cpu" and any(one.cell.traced_recipe.analyses for one in tasks)
@@ -132,11 +132,11 @@ def _one_by_one(tasks: Sequence[Task], workers: int) -> Outcomes:
                     [Task(cell, range(part.start, span.stop)), *tasks[number + 1 :]], workers
                 )
                 return
-            began, outcome = time.monotonic(), cell.run(part.start, part.stop, local_devices()[0])
+            began, tally = time.monotonic(), cell.run(part.start, part.stop, local_devices()[0])
             if position:  # A cell's first chunk may have had to compile.
                 timed, seconds = timed + len(part), seconds + time.monotonic() - began
             left -= len(part)
-            yield cell, outcome
+            yield cell, tally
 
 
 @contextlib.contextmanager
@@ -162,7 +162,7 @@ def _compiling_ahead(tasks: Sequence[Task], workers: int) -> Iterator[Callable[[
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def on_this_machine(tasks: Sequence[Task], workers: int) -> Outcomes:
+def on_this_machine(tasks: Sequence[Task], workers: int) -> Tallies:
     last_use, serial = {task.cell.program: task for task in tasks}, []
     with _compiling_ahead([task for task in tasks if not task.cell.calls_python], workers) as wait_for:
         for task in tasks:

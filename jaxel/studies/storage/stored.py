@@ -6,20 +6,19 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jaxel.studies.analyses.base import JOINT, Column
-from jaxel.studies.manifest import CellRecord
-from jaxel.studies.measures import UNMIXED
-from jaxel.studies.outcome import Outcome, joined
-from jaxel.studies.shards import Shard
-from jaxel.studies.sums import Sums
+from jaxel.studies.storage.columns import JOINT, UNMIXED, Column
+from jaxel.studies.storage.manifest import CellRecord
+from jaxel.studies.storage.shards import Shard
+from jaxel.studies.storage.sums import Sums
+from jaxel.studies.storage.tally import Tally, joined
 
 
 class StoredCell:
     def __init__(self, record: CellRecord, shards: Sequence[Shard]) -> None:
         self.record, self._shards = record, shards
         self.replications = sum(shard.end - shard.first for shard in shards)
-        nothing = Outcome(0, 0, [Sums()] * len(record.columns), [], [], {})
-        total = joined([nothing, *map(Shard.outcome, shards)])
+        nothing = Tally(0, 0, [Sums()] * len(record.columns), [], [], {})
+        total = joined([nothing, *map(Shard.tally, shards)])
         self.sums, self.failures = dict(zip(record.columns, total.sums, strict=True)), total.failures
 
     def parameters(self, analysis: str) -> list[str]:

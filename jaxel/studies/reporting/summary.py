@@ -8,19 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from jaxel.studies.analyses.base import JOINT, Column
-from jaxel.studies.manifest import AnalysisRecord
-from jaxel.studies.measures import (
+from jaxel.studies.reporting.measures import (
     MEASURES,
-    UNMIXED,
     Rows,
     adjusted_power,
     by_subsampling,
     has_threshold,
     is_dominated,
 )
-from jaxel.studies.outcome import Failures
-from jaxel.studies.stored import StoredCell
+from jaxel.studies.storage.columns import JOINT, UNMIXED, Column
+from jaxel.studies.storage.manifest import AnalysisRecord
+from jaxel.studies.storage.stored import StoredCell
+from jaxel.studies.storage.tally import Failures
 
 _UNBOUNDED = ("estimate", "error", "squared_error", "std_error", "lower", "upper", "length", "posterior_sd")
 

@@ -14,13 +14,13 @@ import jax
 import psutil
 
 from jaxel.runtime.precision import float64_scope
-from jaxel.studies.cell import Cell
-from jaxel.studies.config import CellSettings
-from jaxel.studies.manifest import digests_of, package_versions
-from jaxel.studies.outcome import Outcome, joined
-from jaxel.studies.program import Numbers, Program
-from jaxel.studies.sharing import shape_of_code
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.config.reading import CellSettings
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.identity import digests_of, package_versions
+from jaxel.studies.running.program import Numbers, Program
+from jaxel.studies.running.sharing import shape_of_code
+from jaxel.studies.storage.tally import Tally, joined
 
 _MOST_KEPT = 8
 _versions = functools.cache(package_versions)
@@ -103,12 +103,12 @@ def end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_order(order: Order, span: range) -> tuple[Outcome, float]:
+def run_order(order: Order, span: range) -> tuple[Tally, float]:
     """With the seconds that it took."""
     with float64_scope():
         with _BENCH.lock:
             cell = _BENCH.cell(order)
         with _BENCH.lock if cell.calls_python else contextlib.nullcontext():
             began, device = time.monotonic(), jax.local_devices()[0]
-            outcome = joined(cell.run(part.start, part.stop, device) for part in chunks(span, cell.chunk))
-            return outcome, time.monotonic() - began
+            tally = joined(cell.run(part.start, part.stop, device) for part in chunks(span, cell.chunk))
+            return tally, time.monotonic() - began

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import filelock
 
-from jaxel.studies.manifest import FILE, Manifest, read_manifest
-from jaxel.studies.shards import PATTERN, Shard, find_shards, tiling, write_atomically
+from jaxel.studies.storage.manifest import FILE, Manifest, read_manifest
+from jaxel.studies.storage.shards import PATTERN, Shard, find_shards, tiling, write_atomically
 
 SUMMARIES = ("summary.csv", "summary.md", "summary.tex", "report.html")
 

@@ -16,10 +16,19 @@ from msgspec import Meta
 from jaxel import datasets
 from jaxel.models.data import as_rows
 from jaxel.models.model import Model
-from jaxel.studies.designs import DESIGNS
-from jaxel.studies.distributions import as_arguments, build_distribution, is_binary, true_value
-from jaxel.studies.settings import Table, Truth, call_with, choice, one_of, parse, refuse_unknown, within
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.config.settings import (
+    Table,
+    Truth,
+    call_with,
+    choice,
+    one_of,
+    parse,
+    refuse_unknown,
+    within,
+)
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.data.designs import DESIGNS
+from jaxel.studies.data.distributions import as_arguments, build_distribution, is_binary, true_value
 from jaxel.tables import ReadOptions
 
 _Rows = Annotated[int, Meta(ge=1, le=10**8)]
@@ -31,12 +40,12 @@ def _unknown(kind: str, *at: Any) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class DataSource:
     draw: Callable[[Any], Any]
     """A replication's data, from its key."""
 
     truth: Callable[..., Any] = _unknown
-    """As for a `Design`."""
+    """As for a `DataDesign`."""
 
     formula: str | None = None
     model: Callable[[Any], Model] | None = None
@@ -99,32 +108,32 @@ def with_draws(table: Table, key: PRNGKeyArray) -> Table:
     return table | values
 
 
-def _from_distribution(table: Table) -> Source:
+def _from_distribution(table: Table) -> DataSource:
     distribution, fields = build_distribution(table, _FromDistribution)
     shape = (fields.n,) if fields.columns is None else (fields.n, fields.columns)
     if fields.columns is not None and distribution.shape():
         raise ValueError("columns repeats a scalar distribution, and this one is not")
-    return Source(
+    return DataSource(
         lambda key: distribution.sample(key, shape),
         functools.partial(true_value, distribution),
         is_binary=is_binary(distribution),
     )
 
 
-def _from_design(table: Table) -> Source:
+def _from_design(table: Table) -> DataSource:
     build = DESIGNS[choice(table["design"], DESIGNS, "design")]
     fields, settings = parse(table, _FromDesign, build)
     design = call_with(build, as_arguments(settings))
-    return Source(lambda key: design.simulate(key, fields.n), design.truth, design.formula, design.model)
+    return DataSource(lambda key: design.simulate(key, fields.n), design.truth, design.formula, design.model)
 
 
-def _from_function(table: Table, workspace: Workspace) -> Source:
+def _from_function(table: Table, workspace: Workspace) -> DataSource:
     simulate = workspace.load(str(table["function"]))
     fields, settings = parse(table, _FromFunction, simulate, skip=2)
-    return Source(lambda key: simulate(key, fields.n, **settings), traced=fields.traced)
+    return DataSource(lambda key: simulate(key, fields.n, **settings), traced=fields.traced)
 
 
-def _from_table(table: Table, workspace: Workspace, columns: Collection[str], only_those: bool) -> Source:
+def _from_table(table: Table, workspace: Workspace, columns: Collection[str], only_those: bool) -> DataSource:
     reading = ReadOptions.__struct_fields__ if "file" in table else ()
     refuse_unknown(table, [*_FromTable.__struct_fields__, *reading])
     fields, _ = parse({key: table[key] for key in table if key not in reading}, _FromTable)
@@ -138,7 +147,7 @@ def _from_table(table: Table, workspace: Workspace, columns: Collection[str], on
     if not fields.resample:
         if fields.n is not None:
             raise ValueError("a table is analysed whole; to draw n rows from it, set resample = true")
-        return Source(lambda key: frame, traced=False, is_fixed=True, population=frame)
+        return DataSource(lambda key: frame, traced=False, is_fixed=True, population=frame)
 
     size, numbers = fields.n or len(frame), as_rows(frame)
 
@@ -150,10 +159,12 @@ def _from_table(table: Table, workspace: Workspace, columns: Collection[str], on
         return frame.iloc[np.random.default_rng(key).integers(len(frame), size=size)].reset_index(drop=True)
 
     is_numeric = all(dtype.kind in "biuf" for dtype in frame.dtypes)
-    return Source(resample_numbers if is_numeric else resample_frame, traced=is_numeric, population=frame)
+    return DataSource(resample_numbers if is_numeric else resample_frame, traced=is_numeric, population=frame)
 
 
-def build_source(table: Table, workspace: Workspace, columns: Collection[str], only_those: bool) -> Source:
+def build_source(
+    table: Table, workspace: Workspace, columns: Collection[str], only_those: bool
+) -> DataSource:
     """`columns` are those that the analyses name, which a file must have."""
     kinds = ["distribution", "design", "function", "file", "dataset"]
     match one_of(table, kinds, ["n", "truth", "traced"]):

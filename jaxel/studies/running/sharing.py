@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxel.runtime.cores import default_platform
-from jaxel.studies.cell import Cell
-from jaxel.studies.program import Numbers
-from jaxel.studies.settings import in_cell
+from jaxel.studies.config.settings import in_cell
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.program import Numbers
 
 _FEWEST_CHUNKS = 64  # So that every worker has some, however many there are.
 _LARGEST_UNTRACED_CHUNK = 32

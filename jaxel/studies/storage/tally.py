@@ -8,9 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxel.runtime.status import Status
-from jaxel.studies.analyses.base import Column
-from jaxel.studies.measures import FLAGS
-from jaxel.studies.sums import Sums
+from jaxel.studies.storage.columns import FLAGS, Column
+from jaxel.studies.storage.sums import Sums
 
 
 class Failures(NamedTuple):
@@ -38,7 +37,7 @@ def merge_failures(failures: Iterable[Failures]) -> list[Failures]:
     return list(merged.values())
 
 
-class Outcome(NamedTuple):
+class Tally(NamedTuple):
     first: int
     end: int
     sums: list[Sums]
@@ -57,7 +56,7 @@ class Outcome(NamedTuple):
         rows_kept: int,
         raised: Iterable[Failures],
         draws: Mapping[str, np.ndarray],
-    ) -> "Outcome":
+    ) -> "Tally":
         sums, failures = [], list(raised)
         for column, values in zip(columns, table, strict=True):
             if column.quantity != "status":
@@ -72,10 +71,10 @@ class Outcome(NamedTuple):
         rows = [table[:, : rows_kept - first]] if first < rows_kept else []
         return cls(first, first + table.shape[1], sums, rows, merge_failures(failures), draws)
 
-    def then(self, later: "Outcome") -> "Outcome":
+    def then(self, later: "Tally") -> "Tally":
         sums, failures = map(Sums.plus, self.sums, later.sums), merge_failures(self.failures + later.failures)
-        return Outcome(self.first, later.end, list(sums), self.rows + later.rows, failures, self.draws)
+        return Tally(self.first, later.end, list(sums), self.rows + later.rows, failures, self.draws)
 
 
-def joined(outcomes: Iterable[Outcome]) -> Outcome:
-    return functools.reduce(Outcome.then, outcomes)
+def joined(tallies: Iterable[Tally]) -> Tally:
+    return functools.reduce(Tally.then, tallies)

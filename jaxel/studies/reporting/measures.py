@@ -7,15 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxel.studies.sums import Sums
+from jaxel.studies.storage.sums import Sums
 
 Rows = Float[np.ndarray, " replications"]
-
-UNMIXED = "unmixed"
-"""The quantity that says whether a sampler's draws failed their diagnostic."""
-
-FLAGS = ("covered", "rejected", "preferred", UNMIXED)
-"""The quantities that are 0 or 1."""
 
 _SUBSAMPLES = 400
 _LARGEST_SUBSAMPLE = 5000

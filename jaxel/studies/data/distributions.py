@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxel.bayes.supports import cdf, log_density, support_ends, unwrapped
 from jaxel.runtime import precision
-from jaxel.studies.settings import Table, call_with, choice, parse, within
+from jaxel.studies.config.settings import Table, call_with, choice, parse, within
 
 _CENTRED_ON_LOC = (
     "Cauchy",
@@ -31,7 +31,7 @@ _MOST_STEPS = 4096
 _UNKNOWN = (NotImplementedError, ImportError, AttributeError)
 
 
-class _Named(msgspec.Struct):
+class _NamedDistribution(msgspec.Struct):
     distribution: str
 
 
@@ -58,7 +58,7 @@ def as_arguments(settings: Table) -> Table:
     return {key: argument(key, value) for key, value in settings.items()}
 
 
-def build_distribution(table: Table, schema: type[msgspec.Struct] = _Named) -> tuple[Any, Any]:
+def build_distribution(table: Table, schema: type[msgspec.Struct] = _NamedDistribution) -> tuple[Any, Any]:
     """The distribution that a table names, and the table's other fields."""
     from numpyro import distributions
 

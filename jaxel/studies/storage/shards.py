@@ -1,4 +1,4 @@
-"""Shards: Parquet files that each hold the outcome of consecutive replications of one cell."""
+"""Shards: Parquet files that each hold the tally of consecutive replications of one cell."""
 
 import json
 import os
@@ -14,10 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from jaxtyping import Float
 
-from jaxel.studies.analyses.base import Column
-from jaxel.studies.measures import FLAGS
-from jaxel.studies.outcome import Failures, Outcome, joined
-from jaxel.studies.sums import Sums
+from jaxel.studies.storage.columns import FLAGS, Column
+from jaxel.studies.storage.sums import Sums
+from jaxel.studies.storage.tally import Failures, Tally, joined
 
 FORMAT_VERSION = 1
 PATTERN = "cell-*.parquet"
@@ -56,16 +55,16 @@ class Shard(NamedTuple):
     end: int
     path: Path
 
-    def outcome(self) -> Outcome:
+    def tally(self) -> Tally:
         """Without its rows or draws."""
         about = json.loads(pq.read_schema(self.path).metadata[b"jaxel"])
         sums, failures = map(Sums.from_json, about["sums"]), map(Failures._make, about["failures"])
-        return Outcome(about["first"], about["end"], list(sums), [], list(failures), {})
+        return Tally(about["first"], about["end"], list(sums), [], list(failures), {})
 
     def is_sound(self) -> bool:
         """A copy between machines may have been cut short."""
         try:
-            return self.outcome()[:2] == (self.first, self.end)
+            return self.tally()[:2] == (self.first, self.end)
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
@@ -104,17 +103,17 @@ def _as_array(column: Column, values: Float[np.ndarray, " rows"]) -> Any:
     return pa.array(values.astype(kind), mask=failed if failed.any() else None)
 
 
-def _write(folder: Path, cell: str, columns: Sequence[Column], outcome: Outcome) -> None:
-    rows = np.hstack([np.empty((len(columns), 0)), *outcome.rows])
-    arrays = {"replication": outcome.first + np.arange(rows.shape[1])}
+def _write(folder: Path, cell: str, columns: Sequence[Column], tally: Tally) -> None:
+    rows = np.hstack([np.empty((len(columns), 0)), *tally.rows])
+    arrays = {"replication": tally.first + np.arange(rows.shape[1])}
     arrays |= {column.label: _as_array(column, values) for column, values in zip(columns, rows, strict=True)}
-    arrays |= {f"{name}/draws": pa.array([draws.tolist()]) for name, draws in outcome.draws.items()}
+    arrays |= {f"{name}/draws": pa.array([draws.tolist()]) for name, draws in tally.draws.items()}
     about = {
         "format_version": FORMAT_VERSION,
-        "first": outcome.first,
-        "end": outcome.end,
-        "sums": [sums.to_json() for sums in outcome.sums],
-        "failures": outcome.failures,
+        "first": tally.first,
+        "end": tally.end,
+        "sums": [sums.to_json() for sums in tally.sums],
+        "failures": tally.failures,
     }
     table = pa.table(arrays, metadata={"jaxel": json.dumps(about)})
     options = {
@@ -124,22 +123,22 @@ def _write(folder: Path, cell: str, columns: Sequence[Column], outcome: Outcome)
         "write_page_checksum": True,
         "write_statistics": False,
     }
-    path = folder / f"cell-{cell}-{outcome.first:012d}-{outcome.end:012d}.parquet"
+    path = folder / f"cell-{cell}-{tally.first:012d}-{tally.end:012d}.parquet"
     write_atomically(path, lambda stream: pq.write_table(table, stream, **options))
 
 
 class ShardWriter:
-    """Gathers outcomes, and writes them often enough that a kill loses little and memory stays level."""
+    """Gathers tallies, and writes them often enough that a kill loses little and memory stays level."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._began = folder, time.monotonic()
         self._written = self._began
-        self._held: tuple[str, Sequence[Column], Outcome] | None = None
+        self._held: tuple[str, Sequence[Column], Tally] | None = None
 
-    def add(self, cell: str, columns: Sequence[Column], outcome: Outcome, is_last: bool) -> None:
-        if self._held and (self._held[0], self._held[2].end) != (cell, outcome.first):
+    def add(self, cell: str, columns: Sequence[Column], tally: Tally, is_last: bool) -> None:
+        if self._held and (self._held[0], self._held[2].end) != (cell, tally.first):
             self.close()
-        held = joined([self._held[2], outcome]) if self._held else outcome
+        held = joined([self._held[2], tally]) if self._held else tally
         self._held, now = (cell, columns, held), time.monotonic()
         is_full = held.rows and held.end - held.first >= min(_MOST_ROWS, _MOST_ENTRIES / len(columns))
         if (

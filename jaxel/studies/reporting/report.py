@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxel.plots import studies
-from jaxel.studies.export import caption, readable
-from jaxel.studies.load import Results
-from jaxel.studies.summary import list_draws
-from jaxel.studies.trial import describe
+from jaxel.runtime.text import describe
+from jaxel.studies.reporting.export import caption, readable
+from jaxel.studies.reporting.results import Results
+from jaxel.studies.reporting.summary import list_draws
 
 _MOST_PICTURES = 48
 _STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "font.size": 9, "text.usetex": False}
@@ -72,7 +72,9 @@ def as_report(results: Results) -> str:
     if results.manifest.axes or not pictures:
         pictures += _measure_pictures(results)
     table, labels = readable(results.summary)
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("jaxel.studies", "."), autoescape=True)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxel.studies.reporting", "."), autoescape=True
+    )
     return environment.get_template("report.html.jinja").render(
         table=table,
         labels=labels,

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from jaxel.studies.folder import stored_shards
-from jaxel.studies.manifest import FILE, Manifest, read_manifest
-from jaxel.studies.shards import Shard
-from jaxel.studies.stored import StoredCell
-from jaxel.studies.summary import list_draws, list_failures, summarise
+from jaxel.studies.reporting.summary import list_draws, list_failures, summarise
+from jaxel.studies.storage.folder import stored_shards
+from jaxel.studies.storage.manifest import FILE, Manifest, read_manifest
+from jaxel.studies.storage.shards import Shard
+from jaxel.studies.storage.stored import StoredCell
 
 
 class Results:

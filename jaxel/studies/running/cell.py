@@ -17,23 +17,24 @@ from jaxel.runtime.cores import default_platform
 from jaxel.runtime.limits import check_memory
 from jaxel.runtime.precision import to_numpy
 from jaxel.runtime.status import Status
-from jaxel.studies.analyses.base import Analysis, Column
-from jaxel.studies.config import CellSettings
-from jaxel.studies.outcome import Failures, Outcome
-from jaxel.studies.pairs import Pair, pairs_of
-from jaxel.studies.program import Numbers, Program
-from jaxel.studies.trial import (
+from jaxel.runtime.text import describe
+from jaxel.studies.analyses.base import Analysis
+from jaxel.studies.analyses.pairs import pairs_of
+from jaxel.studies.config.reading import CellSettings
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.running.program import Numbers, Program
+from jaxel.studies.running.trial import (
     ANALYSIS,
     DATA,
     SETTINGS,
     Recipe,
     Trial,
-    describe,
     in_analysis,
     in_data,
     raw_keys,
 )
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.storage.columns import Column, Pair
+from jaxel.studies.storage.tally import Failures, Tally
 
 _REHEARSALS = 20
 _CPU_WORK = 2**17  # Enough to hide the cost of a call, and little enough for the cache.
@@ -194,7 +195,7 @@ class Cell:
                     row[self._places[analysis.status_column]] = Status.RAISED
                     yield Failures(analysis.name, type(error).__name__, 1, index, describe(error))
 
-    def run(self, first: int, end: int, device: jax.Device, strict: bool = False) -> Outcome:
+    def run(self, first: int, end: int, device: jax.Device, strict: bool = False) -> Tally:
         """Where an analysis failed, all but its status is NaN. With `strict`, its exception is raised."""
         indices, raised, draws = np.arange(first, end), [], dict[str, np.ndarray]()
         table: Float[np.ndarray, "columns replications"] = np.full((len(self.columns), end - first), np.nan)
@@ -211,4 +212,4 @@ class Cell:
         for pair in self.pairs:
             place, left, right = map(self._places.__getitem__, pair)
             table[place] = pair.compare(table[left], table[right])
-        return Outcome.of(first, table, self.columns, self.settings.rows_kept, raised, draws)
+        return Tally.of(first, table, self.columns, self.settings.rows_kept, raised, draws)

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from jaxel.runtime.checks import suggestion
-from jaxel.studies.settings import Table, Truth, parse, refuse_unknown, within
+from jaxel.studies.config.settings import Table, Truth, parse, refuse_unknown, within
 
 MOST_CELLS = 10_000
 

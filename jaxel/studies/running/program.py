@@ -13,9 +13,19 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from jaxel.dual.newton import UNDECIDED
 from jaxel.runtime.cores import ONE_CORE, must_run_alone
-from jaxel.studies.analyses.base import Column, Target
-from jaxel.studies.trial import ANALYSIS, DATA, SETTINGS, Recipe, Trial, in_analysis, in_data, replication_key
-from jaxel.studies.workspace import Workspace
+from jaxel.studies.analyses.base import Reported
+from jaxel.studies.config.workspace import Workspace
+from jaxel.studies.running.trial import (
+    ANALYSIS,
+    DATA,
+    SETTINGS,
+    Recipe,
+    Trial,
+    in_analysis,
+    in_data,
+    replication_key,
+)
+from jaxel.studies.storage.columns import Column
 
 Numbers = dict[int, np.generic]
 """The settings that are arguments of the compiled code, by their places among the recipe's leaves."""
@@ -41,7 +51,7 @@ class Program:
         self._recipe, self._numbers, self._workspace = recipe, numbers, workspace
         self._batch, self._given_data, self._returns_data = batch, given_data, returns_data
         self.columns: list[Column] = []
-        self.asked: dict[str, dict[str, Target]] = {}
+        self.asked: dict[str, dict[str, Reported]] = {}
         self.bases_of_evidence: dict[str, Any] = {}
         self._traced = self._trace(False, batch)
         self._statuses = [place for place, column in enumerate(self.columns) if column.quantity == "status"]

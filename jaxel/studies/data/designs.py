@@ -16,13 +16,13 @@ from jaxel.models.data import as_vector
 from jaxel.models.model import Model
 from jaxel.runtime.limits import MOST_COLUMNS
 from jaxel.runtime.precision import is_traced, numpy_for
-from jaxel.studies.distributions import build_distribution, true_value
+from jaxel.studies.data.distributions import build_distribution, true_value
 from jaxel.weighted.family import known
 
 _G_AND_K_LEVELS = np.array([0.1, 0.25, 0.5, 0.75, 0.9])
 
 
-class Design(NamedTuple):
+class DataDesign(NamedTuple):
     simulate: Callable[[PRNGKeyArray, int], Any]
     truth: Callable[..., Any]
     """Of a kind such as "mean", "coefficients", or "quantile" and its level. None if it is not known."""
@@ -57,15 +57,15 @@ def _lookup(**truths: Any) -> Callable[..., Any]:
     return lambda kind, *at: truths[kind](*at) if callable(truths.get(kind)) else truths.get(kind)
 
 
-def _generalized_laplace(shape: float, skew: Any = 0.0, cov: Any = 1.0, location: Any = 0.0) -> Design:
+def _generalized_laplace(shape: float, skew: Any = 0.0, cov: Any = 1.0, location: Any = 0.0) -> DataDesign:
     family, location = GeneralizedLaplace(_number(shape, "shape"), skew, cov), known(location, "location")
     truth = _lookup(location=location, shape=shape, mean=location + shape * family.skew)
-    return Design(lambda key, n: family.sample(key, n, location), truth)
+    return DataDesign(lambda key, n: family.sample(key, n, location), truth)
 
 
 def _heteroscedastic(
     intercept: float = 1.0, slope: float = 2.0, spread: float = 1.0, regressor: Any = None, errors: Any = None
-) -> Design:
+) -> DataDesign:
     """y = intercept + slope x + (1 + spread x) e, where e is `errors` less its mean, if it has one."""
     intercept, slope = _number(intercept, "intercept"), _number(slope, "slope")
     spread = _within(spread, "spread", 0, np.inf)
@@ -89,12 +89,12 @@ def _heteroscedastic(
         return {"Intercept": intercept + e, "x": slope + spread * e}
 
     coefficients = None if mean is None else {"Intercept": intercept, "x": slope}
-    return Design(simulate, _lookup(coefficients=coefficients, quantile_coefficients=at_level), "y ~ x")
+    return DataDesign(simulate, _lookup(coefficients=coefficients, quantile_coefficients=at_level), "y ~ x")
 
 
 def _weak_iv(
     instruments: int = 3, concentration: float = 10.0, endogeneity: float = 0.5, slope: float = 1.0
-) -> Design:
+) -> DataDesign:
     """y = slope x + u and x = π Σz + v, all standard normal, with corr(u, v) = endogeneity."""
     names = [f"z{j + 1}" for j in range(_count(instruments, "instruments", 1))]
     concentration = _within(concentration, "concentration", 0, np.inf)
@@ -106,17 +106,17 @@ def _weak_iv(
         return {"x": x, "y": slope * x + rho * v + (1 - rho**2) ** 0.5 * w} | dict(zip(names, z, strict=True))
 
     formula = f"y ~ [x ~ {' + '.join(names)}]"
-    return Design(simulate, _lookup(coefficients={"Intercept": 0.0, "x": slope}), formula)
+    return DataDesign(simulate, _lookup(coefficients={"Intercept": 0.0, "x": slope}), formula)
 
 
 def _unit_variance(theta: Float[Array, ""], x: Float[Array, ""]) -> tuple[Array, Array]:
     return x - theta, (x - theta) ** 2 - 1
 
 
-def _schennach(scale: float = 1.0) -> Design:
+def _schennach(scale: float = 1.0) -> DataDesign:
     """Normal data, and moments that assert a variance of 1. Any other scale misspecifies them."""
     scale = _number(scale, "scale", positive=True)
-    return Design(
+    return DataDesign(
         lambda key, n: scale * jax.random.normal(key, (n,)),
         _lookup(mean=0.0, location=0.0, scale=scale, variance=scale**2, design=0.0),
         model=lambda x: Model(_unit_variance, x, x.mean(), ["theta"], smooth=True),
@@ -128,7 +128,7 @@ def _asset_prices(theta: Float[Array, ""], x: Float[Array, " k"]) -> Float[Array
     return residual * jnp.hstack([1, x[1], x[2:] - 1])
 
 
-def _hall_horowitz(moments: int = 4) -> Design:
+def _hall_horowitz(moments: int = 4) -> DataDesign:
     """θ = 0 satisfies every moment but the second, so the search is kept within [1.5, 5.5]."""
     squared = np.arange(_count(moments, "moments", 2)) >= 2
 
@@ -139,7 +139,7 @@ def _hall_horowitz(moments: int = 4) -> Design:
     def model(x: Float[Array, "n k"]) -> Model:
         return Model(_asset_prices, x, 3.5, ["theta"], (1.5, 5.5), smooth=True)
 
-    return Design(simulate, _lookup(design=3.0), model=model)
+    return DataDesign(simulate, _lookup(design=3.0), model=model)
 
 
 def _symmetric_errors(theta: Float[Array, " 2"], row: dict[str, Array]) -> tuple[Array, ...]:
@@ -147,7 +147,7 @@ def _symmetric_errors(theta: Float[Array, " 2"], row: dict[str, Array]) -> tuple
     return error, error * row["x"], error**3
 
 
-def _chib_shin_simoni(skew: float = 1.0) -> Design:
+def _chib_shin_simoni(skew: float = 1.0) -> DataDesign:
     """Errors ½ N(0.75, (1 - skew/4)²) + ½ N(-0.75, (1 + skew/4)²), and moments that deny any skew."""
     skew = _within(skew, "skew", -4, 4)
 
@@ -161,7 +161,7 @@ def _chib_shin_simoni(skew: float = 1.0) -> Design:
 
     line = {"Intercept": 0.0, "x": 1.0}
     truth = _lookup(coefficients=line, design=line | {"slack[2]": -1.125 * skew})
-    return Design(simulate, truth, "y ~ x", model)
+    return DataDesign(simulate, truth, "y ~ x", model)
 
 
 def _g_and_k_at(theta: Any, z: Any) -> Any:
@@ -173,7 +173,7 @@ def _below_g_and_k(theta: Float[Array, " 4"], x: Float[Array, ""]) -> Float[Arra
     return (x <= _g_and_k_at(theta, special.ndtri(_G_AND_K_LEVELS))) - _G_AND_K_LEVELS
 
 
-def _g_and_k(A: float = 3.0, B: float = 1.0, g: float = 2.0, k: float = 0.5) -> Design:
+def _g_and_k(A: float = 3.0, B: float = 1.0, g: float = 2.0, k: float = 0.5) -> DataDesign:
     """A distribution that has only a quantile function, and moments for five of its quantiles."""
     theta = _number(A, "A"), _number(B, "B", positive=True), _number(g, "g"), _within(k, "k", 0, np.inf)
 
@@ -187,10 +187,10 @@ def _g_and_k(A: float = 3.0, B: float = 1.0, g: float = 2.0, k: float = 0.5) -> 
         return _g_and_k_at(theta, special.ndtri(level))
 
     truth = _lookup(design=list(theta), quantile=quantile)
-    return Design(lambda key, n: _g_and_k_at(theta, jax.random.normal(key, (n,))), truth, model=model)
+    return DataDesign(lambda key, n: _g_and_k_at(theta, jax.random.normal(key, (n,))), truth, model=model)
 
 
-def _censored(lifetime: Any = None, censoring: Any = None) -> Design:
+def _censored(lifetime: Any = None, censoring: Any = None) -> DataDesign:
     """The earlier of two independent times, and whether it was the lifetime's end."""
     lifetime = _law(lifetime, "lifetime", distribution="Exponential")
     censoring = _law(censoring, "censoring", distribution="Exponential", rate=0.25)
@@ -200,10 +200,10 @@ def _censored(lifetime: Any = None, censoring: Any = None) -> Design:
         ends, losses = lifetime.sample(first, (n,)), censoring.sample(second, (n,))
         return {"time": jnp.minimum(ends, losses) * 1.0, "event": (ends <= losses) * 1.0}
 
-    return Design(simulate, functools.partial(true_value, lifetime))
+    return DataDesign(simulate, functools.partial(true_value, lifetime))
 
 
-DESIGNS: dict[str, Callable[..., Design]] = {
+DESIGNS: dict[str, Callable[..., DataDesign]] = {
     "censored": _censored,
     "chib_shin_simoni": _chib_shin_simoni,
     "g_and_k": _g_and_k,

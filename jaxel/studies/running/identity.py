@@ -1,4 +1,4 @@
-"""`manifest.json`: all that is needed to read a study's shards, without its config or its code."""
+"""Naming each cell by all that decides its results, so that old and new results never mix."""
 
 import collections
 import datetime
@@ -7,88 +7,19 @@ import json
 import platform
 from collections.abc import Sequence
 from importlib import metadata
-from pathlib import Path
-from typing import Any
 
 import jax
-import msgspec
 
 import jaxel
 from jaxel.runtime.cores import default_platform
-from jaxel.studies.analyses.base import Column
-from jaxel.studies.cell import Cell
-from jaxel.studies.config import Config, null_point
-from jaxel.studies.pairs import Pair
-from jaxel.studies.shards import FORMAT_VERSION, write_text
-from jaxel.studies.trial import in_analysis
-
-FILE = "manifest.json"
+from jaxel.studies.config.reading import Config, null_point
+from jaxel.studies.running.cell import Cell
+from jaxel.studies.running.trial import in_analysis
+from jaxel.studies.storage.manifest import AnalysisRecord, CellRecord, Manifest
+from jaxel.studies.storage.shards import FORMAT_VERSION
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "scipy", "numpyro", "blackjax")
 _FOR_THE_SUMMARY_ALONE = ("measures", "null_cell")
-
-
-class AnalysisRecord(msgspec.Struct):
-    name: str
-    measures: list[str]
-    level: float
-    null_cell: int | None
-
-
-class CellRecord(msgspec.Struct):
-    id: str
-    """A digest of all that decides the cell's results. Its shards are named by it."""
-    grid: dict[str, Any]
-    seed: int
-    replications: int
-    chunk: int
-    analyses: list[AnalysisRecord]
-    columns: list[Column]
-    pairs: list[Pair]
-
-
-class Manifest(msgspec.Struct):
-    format_version: int
-    name: str
-    title: str
-    started: str
-    config: str
-    versions: dict[str, str]
-    device: str
-    digests: dict[str, str]
-    """Of the user's code and files."""
-    cells: list[CellRecord]
-    notes: list[str] = []
-
-    @property
-    def axes(self) -> list[str]:
-        return list(self.cells[0].grid)
-
-    def has_the_results_of(self, other: "Manifest") -> bool:
-        mine, theirs = (
-            [msgspec.structs.replace(cell, chunk=0) for cell in one.cells] for one in (self, other)
-        )
-        return mine == theirs
-
-    def write(self, folder: Path) -> None:
-        write_text(folder / FILE, msgspec.json.format(msgspec.json.encode(self)).decode())
-
-
-def read_manifest(folder: Path) -> Manifest | None:
-    """None if the folder is empty or absent. A folder that is not a study's is refused."""
-    if not (path := folder / FILE).is_file():
-        if folder.is_file() or any(not entry.name.startswith(".") for entry in folder.glob("*")):
-            if path.is_file():  # Another run has just begun it.
-                return read_manifest(folder)
-            raise ValueError(f"{folder} exists and does not hold a study's results")
-        return None
-    try:
-        fields = json.loads(path.read_bytes())
-        if (version := fields["format_version"]) <= FORMAT_VERSION:
-            return msgspec.convert(fields, Manifest)
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged, or is not a study's manifest ({error})") from None
-    raise ValueError(f"{folder} has format version {version}, which needs a newer release of jaxel")
 
 
 def package_versions() -> dict[str, str]:

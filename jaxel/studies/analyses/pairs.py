@@ -1,26 +1,11 @@
 """Comparisons of two analyses on the same data sets, which `versus` asks for."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-from jaxtyping import Float
+from typing import Any
 
 from jaxel.runtime.checks import suggestion
-from jaxel.studies.analyses.base import JOINT, Analysis, Column
-
-
-class Pair(NamedTuple):
-    column: Column
-    left: Column
-    right: Column
-
-    def compare(
-        self, left: Float[np.ndarray, " r"], right: Float[np.ndarray, " r"]
-    ) -> Float[np.ndarray, " r"]:
-        with np.errstate(invalid="ignore"):  # Two unbounded intervals have no difference in length.
-            difference = left - right
-        return np.heaviside(difference, 0) if self.column.quantity == "preferred" else difference
+from jaxel.studies.analyses.base import Analysis
+from jaxel.studies.storage.columns import JOINT, Column, Pair
 
 
 def pairs_of(

@@ -1,0 +1,1 @@
+"""Where each replication's data come from, and what is true of them."""

@@ -1,0 +1,1 @@
+"""Measures, tables and the report, from the stored files alone."""

@@ -1,0 +1,1 @@
+"""A study's files. Reading them needs neither its config nor JAX."""
