@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxel.inference.result import Fit, PiecesWarning
     from jaxel.inference.testing import HypothesisTest
     from jaxel.models.model import Model
+    from jaxel.runtime.compiling import compilation
     from jaxel.runtime.status import NumericalError, Status
     from jaxel.studies.replay import replay
     from jaxel.studies.reporting.results import load
@@ -55,6 +56,7 @@ __all__ = [
     "TiesWarning",
     "WeightedEstimate",
     "bayes",
+    "compilation",
     "datasets",
     "families",
     "fit",
@@ -86,6 +88,7 @@ _HOMES = {
     "inference.result": ["Fit", "PiecesWarning"],
     "inference.testing": ["HypothesisTest"],
     "models.model": ["Model"],
+    "runtime.compiling": ["compilation"],
     "runtime.status": ["NumericalError", "Status"],
     "studies.reporting.results": ["load"],
     "studies.replay": ["replay"],

@@ -11,11 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxel.bayes.density import StandardPosterior
-from jaxel.dual.newton import UNDECIDED
-from jaxel.inference.runner import Each, run_many
 from jaxel.runtime.cores import default_platform
+from jaxel.runtime.execute import Each, run_many
 from jaxel.runtime.precision import is_traced
-from jaxel.runtime.status import Status
+from jaxel.runtime.status import UNDECIDED, Status
 
 State = TypeVar("State")
 

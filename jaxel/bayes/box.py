@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxel.dual.basis import product
+from jaxel.runtime.arrays import product
 
 
 class _Gaps(NamedTuple):

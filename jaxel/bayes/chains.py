@@ -19,9 +19,8 @@ from jaxel.bayes.density import NEEDS_CARE, StandardPosterior
 from jaxel.bayes.kernels import KERNELS, Setting
 from jaxel.bayes.progress import Meter
 from jaxel.bayes.start import Start
-from jaxel.dual.basis import product
 from jaxel.models.model import Model
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
 from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, must_run_alone, num_workers
 from jaxel.runtime.precision import AnyArray, is_traced
 

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxel.bayes.posterior import Posterior
-from jaxel.dual.basis import product
 from jaxel.models.estimate import inverse_root
 from jaxel.models.instruments import InstrumentMoments
 from jaxel.models.model import Model, _Joined, as_vector, check_is_model
 from jaxel.models.quantile_regression import QuantileMoments
 from jaxel.models.regression import ResidualMoments
 from jaxel.runtime import precision
+from jaxel.runtime.arrays import product
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray
 

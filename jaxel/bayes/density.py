@@ -13,9 +13,8 @@ from jaxel.bayes.box import Box
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Augmentation, Method, as_method
-from jaxel.dual.newton import UNDECIDED
 from jaxel.models.model import Model
-from jaxel.runtime.status import Status
+from jaxel.runtime.status import UNDECIDED, Status
 
 NEEDS_CARE = 1e300
 

@@ -11,7 +11,7 @@ from jaxel.bayes.batch import log_densities
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.importance import StudentProposal, Weighted, amis, effective_size
 from jaxel.bayes.progress import Meter
-from jaxel.dual.basis import product
+from jaxel.runtime.arrays import product
 
 _STAGES = 4
 _STAGE_SIZE = 3000

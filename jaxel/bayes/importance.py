@@ -14,8 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxel.bayes.batch import log_densities, repeat
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.progress import Meter
-from jaxel.dual.basis import product
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
 from jaxel.runtime.precision import is_traced
 
 _AMIS_DF = 3

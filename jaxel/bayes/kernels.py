@@ -12,8 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.inliers import flagged_log_density
-from jaxel.dual.basis import product
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
 
 _MOST_DOUBLINGS = 8
 _MOST_FLIPS = 50

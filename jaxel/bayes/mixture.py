@@ -14,7 +14,7 @@ from jaxel.bayes.batch import log_densities, repeat
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.importance import CHAIN_DF, StudentProposal, Weighted, least_ess
 from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose
 from jaxel.runtime.precision import is_traced
 
 _COMPONENTS = 64

@@ -19,7 +19,8 @@ from jaxel.bayes.mixture import MixtureProposal, adapt_and_draw, mixture_of
 from jaxel.bayes.scouts import Scouts, send_scouts
 from jaxel.bayes.start import Start
 from jaxel.dual.methods import Augmentation
-from jaxel.runtime.batches import choose, if_needed
+from jaxel.runtime.arrays import choose
+from jaxel.runtime.batches import if_needed
 from jaxel.runtime.precision import is_traced, numpy_for
 from jaxel.runtime.status import Status
 

@@ -17,9 +17,9 @@ from jaxel.bayes.batch import log_densities
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.start import Start
 from jaxel.bayes.tails import profile_directions
-from jaxel.dual.basis import product
-from jaxel.inference.runner import run_one
 from jaxel.models.estimate import jacobian, rooted_rows
+from jaxel.runtime.arrays import product
+from jaxel.runtime.execute import run_one
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 
 # Distances are in standard errors.

@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxel.bayes.batch import log_densities
 from jaxel.bayes.density import StandardPosterior
-from jaxel.dual.basis import product
+from jaxel.runtime.arrays import product
 from jaxel.runtime.precision import numpy_for
 
 _LEAST_POWER = 1.05  # A density that falls no faster than 1 / distance has no integral.

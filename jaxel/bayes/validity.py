@@ -13,11 +13,11 @@ from jaxel.bayes.grid import quadrature
 from jaxel.bayes.prior import as_prior
 from jaxel.bayes.sample import sample
 from jaxel.dual.methods import Method
-from jaxel.inference.runner import Each, run_many
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_level
+from jaxel.runtime.execute import Each, run_many
 
 _AT_ONCE = 32
 

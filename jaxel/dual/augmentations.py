@@ -7,8 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import EL, Divergence
+from jaxel.runtime.arrays import product
 
 
 class Augmentation(eqx.Module):

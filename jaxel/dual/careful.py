@@ -11,11 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import independent_columns, orthogonalise, product, unit_scale
+from jaxel.dual.basis import independent_columns, orthogonalise, unit_scale
 from jaxel.dual.divergences import EL, ET, Divergence
 from jaxel.dual.matrix import Matrix
-from jaxel.dual.newton import RUNNING, safe_step, step_tolerance
-from jaxel.runtime.status import Status, first_verdict
+from jaxel.dual.newton import safe_step, step_tolerance
+from jaxel.runtime.arrays import product
+from jaxel.runtime.status import RUNNING, Status, first_verdict
 
 _MAX_STEPS = 1200  # A step can do no more than halve a weight, and doubles span 2¹⁰²⁴.
 _ROUNDING = 16  # In units of eps: a row this close to a separating plane counts as on it.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxel.dual.rows import PerProblem, PerRow, Rows
+from jaxel.runtime.arrays import xp
 
 
 def _slope(function: object, index: PerRow) -> tuple[PerRow, PerRow]:
@@ -80,7 +81,7 @@ class ET(Divergence):
     multiplier_sign = -1
 
     def weight(self, index: PerRow) -> PerRow:
-        return jnp.exp(-index)
+        return xp.exp(-index)
 
     def decay(self, index: PerRow) -> float:
         return 1.0
@@ -89,7 +90,7 @@ class ET(Divergence):
         return (rows.total_expm1(-index),)
 
     def log_ratio(self, totals: tuple[PerProblem, ...], size: PerProblem) -> PerProblem:
-        return self.score(jnp.log1p(totals[0] / size), totals, size)
+        return self.score(xp.log1p(totals[0] / size), totals, size)
 
     def score(self, log_mean: PerProblem, totals: tuple[PerProblem, ...], size: PerProblem) -> PerProblem:
         """The log ratio, given the logarithm of the rows' mean weight."""

@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxel.dual.methods import Method
-from jaxel.dual.newton import UNDECIDED
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.runtime.batches import over_batch
 from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, num_workers
 from jaxel.runtime.padding import padded_size, scratch
+from jaxel.runtime.status import UNDECIDED
 
 _CPU_PIECE = 2**20  # Entries of g in a call: enough to hide its cost, few enough to stay in the cache.
 _ACCELERATOR_PIECE = 2**25

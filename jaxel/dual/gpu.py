@@ -11,8 +11,9 @@ from jax import lax
 from jaxel.dual.careful import Outcome
 from jaxel.dual.columns import Vectors
 from jaxel.dual.divergences import EL, ET, ETEL, Divergence
-from jaxel.dual.newton import RUNNING, Progress, iterate
+from jaxel.dual.newton import Progress, iterate
 from jaxel.dual.schedule import Batch
+from jaxel.runtime.status import RUNNING
 
 _THREADS = 128
 _ENTRIES_PER_THREAD = 48  # Beyond this the columns and their products no longer fit a thread's registers.

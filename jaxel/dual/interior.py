@@ -14,10 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import independent_columns, orthogonalise, product, unit_scale
+from jaxel.dual.basis import independent_columns, orthogonalise, unit_scale
 from jaxel.dual.careful import input_status, locate_origin
-from jaxel.dual.newton import RUNNING, step_tolerance
-from jaxel.runtime.status import Status, first_verdict
+from jaxel.dual.newton import step_tolerance
+from jaxel.runtime.arrays import product
+from jaxel.runtime.status import RUNNING, Status, first_verdict
 
 _MAX_STEPS = 1200  # As in `careful`: near the hull's edge a step may only double a slack.
 _LAST_BARRIER = 8  # In units of eps. Any lower, and rounding would steer λ where no count holds it.

@@ -16,17 +16,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
 from jaxel.dual.columns import Blocks
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.rows import Flag, PerProblem, Rows, Vector
-from jaxel.runtime.status import Status
-
-RUNNING = -1
-UNDECIDED = -2
+from jaxel.runtime.arrays import is_on_host, while_loop, xp
+from jaxel.runtime.status import RUNNING, UNDECIDED, Status
 
 _MAX_STEPS = 60
 _PROBE_AFTER = 4
@@ -51,12 +48,12 @@ class _Memory(NamedTuple):
 
 def step_tolerance(dtype: Any) -> float:
     """A step this small is the last, since the error after it is about its square."""
-    return max(5e-6, 2000 * float(jnp.finfo(dtype).eps))
+    return max(5e-6, 2000 * float(xp.finfo(dtype).eps))
 
 
 def safe_step(largest_rise: PerProblem) -> PerProblem:
     """The share of a Newton step that is certain to go downhill."""
-    return 1 / (1 + jnp.where(largest_rise < _FULL_STEP_BELOW, jnp.zeros_like(largest_rise), largest_rise))
+    return 1 / (1 + xp.where(largest_rise < _FULL_STEP_BELOW, xp.zeros_like(largest_rise), largest_rise))
 
 
 def _rounded(direction: Vector, wanted: Flag) -> Vector:
@@ -65,11 +62,12 @@ def _rounded(direction: Vector, wanted: Flag) -> Vector:
     With discrete moments 0 often lies on a face of the hull, whose normal Newton's direction only
     approaches. So a slow problem spends every fourth step testing this guess at it, without moving.
     """
+    nearest = xp.round if is_on_host() else lax.round  # The GPU kernel has only this rounding.
     if isinstance(direction, list):
-        largest = functools.reduce(jnp.maximum, map(abs, direction))
+        largest = functools.reduce(xp.maximum, map(abs, direction))
     else:
         largest = abs(direction).max(0)
-    return jax.tree.map(lambda part: jnp.where(wanted, lax.round(part * (4 / largest)), part), direction)
+    return jax.tree.map(lambda part: xp.where(wanted, nearest(part * (4 / largest)), part), direction)
 
 
 def iterate(
@@ -77,7 +75,7 @@ def iterate(
 ) -> tuple[Progress, tuple[PerProblem, ...]]:
     """Steps while `keep_going(running)`, and returns the progress with the divergence's totals."""
     dtype = jax.tree.leaves(start.multiplier)[0].dtype
-    smallest_pivot = float(jnp.finfo(dtype).eps) ** 0.5
+    smallest_pivot = float(xp.finfo(dtype).eps) ** 0.5
 
     def step(state: tuple[Progress, _Memory | None]) -> tuple[Progress, _Memory | None]:
         now, memory = state
@@ -92,35 +90,35 @@ def iterate(
         def reach(block: Rows) -> list[PerProblem]:
             decay = divergence.decay(block.project(now.multiplier))
             if block.counts is not None:  # A tiny count lets 1 + λ'g round below 0, which would fake a proof.
-                decay = jnp.abs(decay)
+                decay = xp.abs(decay)
             return block.reach(-decay * block.project(direction))
 
-        direction, pivot, factor = rows.solve(rows.fold(jnp.add, system))
+        direction, pivot, factor = rows.solve(rows.fold(xp.add, system))
         probing = (now.steps > _PROBE_AFTER) & (now.steps & 3 == 3)
         direction = _rounded(direction, probing)
-        fall, rise = rows.fold(jnp.maximum, reach)
-        size = rate = jnp.maximum(fall, rise)
+        fall, rise = rows.fold(xp.maximum, reach)
+        size = rate = xp.maximum(fall, rise)
         if memory:
             assert factor is not None
-            rate = jnp.where(memory.reuse, size / memory.last_size, size)
+            rate = xp.where(memory.reuse, size / memory.last_size, size)
             may_reuse = ~probing & (size < _REUSE_BELOW) & (~memory.reuse | (rate < _REUSE_RATE))
-            memory = _Memory(factor, size, jnp.all(may_reuse | ~running))
+            memory = _Memory(factor, size, xp.all(may_reuse | ~running))
 
         settled = size * rate < step_tolerance(dtype) ** 2
-        status = jnp.int32(RUNNING)
-        status = jnp.where(now.steps >= _MAX_STEPS, jnp.int32(UNDECIDED), status)
-        status = jnp.where(rise <= 0, jnp.int32(Status.INFEASIBLE), status)
-        status = jnp.where(settled & ~probing, jnp.int32(Status.CONVERGED), status)
-        status = jnp.where((pivot > smallest_pivot) & (abs(size) < jnp.inf), status, jnp.int32(UNDECIDED))
-        length = jnp.where(probing, jnp.zeros_like(rise), safe_step(divergence.steepness * rise))
+        status = xp.int32(RUNNING)
+        status = xp.where(now.steps >= _MAX_STEPS, xp.int32(UNDECIDED), status)
+        status = xp.where(rise <= 0, xp.int32(Status.INFEASIBLE), status)
+        status = xp.where(settled & ~probing, xp.int32(Status.CONVERGED), status)
+        status = xp.where((pivot > smallest_pivot) & (abs(size) < xp.inf), status, xp.int32(UNDECIDED))
+        length = xp.where(probing, xp.zeros_like(rise), safe_step(divergence.steepness * rise))
         multiplier = jax.tree.map(lambda old, move: old + length * move, now.multiplier, direction)
         moved = Progress(multiplier, status, now.steps + 1)
-        return jax.tree.map(lambda new, old: jnp.where(running, new, old), moved, now), memory
+        return jax.tree.map(lambda new, old: xp.where(running, new, old), moved, now), memory
 
     factor = rows.blank_factor()
-    memory = None if factor is None else _Memory(factor, jnp.ones(start.steps.shape, dtype), jnp.array(False))
-    end, _ = lax.while_loop(lambda state: keep_going(state[0].status == RUNNING), step, (start, memory))
+    memory = None if factor is None else _Memory(factor, xp.ones(start.steps.shape, dtype), xp.array(False))
+    end, _ = while_loop(lambda state: keep_going(state[0].status == RUNNING), step, (start, memory))
 
-    totals = rows.fold(jnp.add, lambda block: divergence.totals(block, block.project(end.multiplier)))
-    overflowed = (end.status == int(Status.CONVERGED)) & ~(jnp.abs(sum(totals)) < jnp.inf)
-    return end._replace(status=jnp.where(overflowed, jnp.int32(UNDECIDED), end.status)), totals
+    totals = rows.fold(xp.add, lambda block: divergence.totals(block, block.project(end.multiplier)))
+    overflowed = (end.status == int(Status.CONVERGED)) & ~(xp.abs(sum(totals)) < xp.inf)
+    return end._replace(status=xp.where(overflowed, xp.int32(UNDECIDED), end.status)), totals

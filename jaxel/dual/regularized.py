@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import ETEL
 from jaxel.dual.newton import step_tolerance
+from jaxel.runtime.arrays import product
 from jaxel.runtime.implicit import known_root
 
 _MAX_STEPS = 200

@@ -2,23 +2,21 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Num
 
 from jaxel.dual.augmentations import Augmentation
-from jaxel.dual.basis import Gram, independent_columns, product
+from jaxel.dual.basis import Gram, independent_columns
 from jaxel.dual.careful import input_status, is_pinned
 from jaxel.dual.derivatives import safe_index
 from jaxel.dual.divergences import EL, ET, Divergence, Euclidean
+from jaxel.dual.host import solve_in_numpy
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.methods import Method
-from jaxel.dual.newton import RUNNING, UNDECIDED
 from jaxel.dual.primitive import find_multiplier
 from jaxel.dual.regularized import Mixture, Regularized, tilt
 from jaxel.dual.support import Masses, solve_for_masses
-from jaxel.runtime.batches import choose
-from jaxel.runtime.status import Status, first_verdict
+from jaxel.runtime.arrays import choose, is_on_host, product, stop_gradient, xp
+from jaxel.runtime.status import RUNNING, UNDECIDED, Status, first_verdict
 
 NumRows = Int[Array, ""] | int | None
 
@@ -36,18 +34,18 @@ class Root(NamedTuple):
     def masked(self) -> "Root":
         """With the numbers that the status calls for."""
         converged, infeasible = self.status == Status.CONVERGED, self.status == Status.INFEASIBLE
-        log_ratio = self.log_ratio - lax.stop_gradient(jnp.maximum(self.log_ratio, 0))  # Rounding can pass 0.
+        log_ratio = self.log_ratio - stop_gradient(xp.maximum(self.log_ratio, 0))  # Rounding can pass 0.
         return Root(
-            jnp.where(converged, log_ratio, jnp.where(infeasible, -jnp.inf, jnp.nan)),
-            jnp.where(converged, self.multiplier, jnp.nan),
+            xp.where(converged, log_ratio, xp.where(infeasible, -xp.inf, xp.nan)),
+            xp.where(converged, self.multiplier, xp.nan),
             self.rank,
-            self.status.astype(jnp.int32),
+            self.status.astype(xp.int32),
         )
 
     def excluding(self, impossible: Bool[Array, ""]) -> "Root":
         return self._replace(
-            log_ratio=jnp.where(impossible, -jnp.inf, self.log_ratio),
-            status=jnp.where(impossible, Status.INFEASIBLE, self.status),
+            log_ratio=xp.where(impossible, -xp.inf, self.log_ratio),
+            status=xp.where(impossible, Status.INFEASIBLE, self.status),
         )
 
 
@@ -67,13 +65,13 @@ class Problem(NamedTuple):
         """The counts, even if none were given."""
         if self.counts is not None:
             return self.counts.astype(self.g.dtype)
-        return (jnp.arange(len(self.g)) < self.size).astype(self.g.dtype)
+        return (xp.arange(len(self.g)) < self.size).astype(self.g.dtype)
 
     @property
     def size(self) -> Float[Array, ""]:
         if self.counts is not None:
             return self.row_counts.sum()
-        return jnp.asarray(len(self.g) if self.num_rows is None else self.num_rows, self.g.dtype)
+        return xp.asarray(len(self.g) if self.num_rows is None else self.num_rows, self.g.dtype)
 
     @property
     def total(self) -> Float[Array, " q"]:
@@ -81,23 +79,23 @@ class Problem(NamedTuple):
 
     def keeping(self, columns: Bool[Array, " q"]) -> "Problem":
         """With zeros for the other moments."""
-        support = None if self.support is None else jnp.where(columns, self.support, 0)
-        return self._replace(g=jnp.where(columns, self.g, 0), support=support)
+        support = None if self.support is None else xp.where(columns, self.support, 0)
+        return self._replace(g=xp.where(columns, self.g, 0), support=support)
 
     def shifted(self, shift: Float[Array, " q"]) -> "Problem":
         """With `shift` taken from every row but the padding."""
         support = None if self.support is None else self.support - shift
-        return self._replace(g=self.g - shift * jnp.sign(self.row_counts)[:, None], support=support)
+        return self._replace(g=self.g - shift * xp.sign(self.row_counts)[:, None], support=support)
 
     def under(self, method: Method) -> tuple["Problem", Divergence]:
         """What `method` solves. Any rows that it adds come last."""
         if not isinstance(method, Augmentation):
             return self, method
-        extra = jnp.asarray(method.extra_rows(self.g, self.row_counts), self.g.dtype)
+        extra = xp.asarray(method.extra_rows(self.g, self.row_counts), self.g.dtype)
         extra = extra.reshape(-1, self.g.shape[1])
-        counts = None if self.counts is None else jnp.append(self.counts, jnp.ones(len(extra), extra.dtype))
+        counts = None if self.counts is None else xp.append(self.counts, xp.ones(len(extra), extra.dtype))
         num_rows = None if self.num_rows is None else self.num_rows + len(extra)
-        return Problem(jnp.vstack([self.g, extra]), counts, num_rows), method.divergence
+        return Problem(xp.vstack([self.g, extra]), counts, num_rows), method.divergence
 
 
 def probabilities(
@@ -108,7 +106,7 @@ def probabilities(
     index = safe_index(rows, multiplier, divergence)
     # Far from the data every tilted weight would underflow. Only their ratios matter.
     weight = divergence.weight(
-        index - lax.stop_gradient(index.min()) if isinstance(divergence, Regularized) else index
+        index - stop_gradient(index.min()) if isinstance(divergence, Regularized) else index
     )
     return rows.counted(weight) / rows.total(weight)
 
@@ -118,10 +116,10 @@ def _solve_without_hull(problem: Problem, method: Euclidean | Regularized) -> Ro
     g, counts, size = problem.g, problem.row_counts, problem.size
     mean = problem.total / size
     # Shifting by a row first leaves exact zeros in a constant column.
-    shifted = g - lax.stop_gradient(g[counts.argmax()])
+    shifted = g - stop_gradient(g[counts.argmax()])
     centred = shifted - product(counts, shifted) / size
     gram = Gram.of(centred.T, counts)
-    rank = independent_columns(lax.stop_gradient(g.T * jnp.sign(counts))).sum(dtype=jnp.int32)
+    rank = independent_columns(stop_gradient(g.T * xp.sign(counts))).sum(dtype=xp.int32)
     # A combination of the moments that is constant, and not 0, cannot be balanced.
     given = input_status(g, counts)
     findings = [(given != RUNNING, given), (rank > gram.kept.sum(), Status.INFEASIBLE)]
@@ -144,7 +142,7 @@ def _solve_without_hull(problem: Problem, method: Euclidean | Regularized) -> Ro
 
 def _has_tiny_weights(totals: tuple[Array, ...], size: Float[Array, ""]) -> Bool[Array, ""]:
     """Whether tilting's mean weight, which `totals` give as a difference from 1, has lost many digits."""
-    return 1 + totals[0] / size < jnp.finfo(size.dtype).eps ** 0.25
+    return 1 + totals[0] / size < xp.finfo(size.dtype).eps ** 0.25
 
 
 def log_ratio_of(
@@ -155,31 +153,34 @@ def log_ratio_of(
         return divergence.log_ratio(totals, problem.size)
     rows, tiny = Matrix.of(problem.g, problem.counts), _has_tiny_weights(totals, problem.size)
     total_weight = rows.total(divergence.weight(safe_index(rows, multiplier, divergence)))
-    near_one = jnp.log1p(jnp.where(tiny, 0, totals[0] / problem.size))
+    near_one = xp.log1p(xp.where(tiny, 0, totals[0] / problem.size))
     return divergence.score(
-        jnp.where(tiny, jnp.log(total_weight / problem.size), near_one), totals, problem.size
+        xp.where(tiny, xp.log(total_weight / problem.size), near_one), totals, problem.size
     )
 
 
 def _solve_by_newton(problem: Problem, divergence: Divergence, careful: bool, may_be_tiny: bool) -> Root:
-    multiplier, found, status, kept = find_multiplier(problem.g, problem.counts, divergence, careful)
+    if is_on_host():
+        multiplier, found, status, kept = solve_in_numpy(problem.g, problem.counts, divergence)
+    else:
+        multiplier, found, status, kept = find_multiplier(problem.g, problem.counts, divergence, careful)
     converged = status == Status.CONVERGED
-    totals = tuple(jnp.where(converged, found, 0))
+    totals = tuple(xp.where(converged, found, 0))
     if careful and may_be_tiny:
-        log_ratio = log_ratio_of(problem, divergence, jnp.where(converged, multiplier, 0), totals)
+        log_ratio = log_ratio_of(problem, divergence, xp.where(converged, multiplier, 0), totals)
     else:
         log_ratio = divergence.log_ratio(totals, problem.size)
     if may_be_tiny and not careful and isinstance(divergence, ET):
-        status = jnp.where(_has_tiny_weights(totals, problem.size), UNDECIDED, status)
-    return Root(log_ratio, divergence.multiplier_sign * multiplier, kept.sum(dtype=jnp.int32), status)
+        status = xp.where(_has_tiny_weights(totals, problem.size), UNDECIDED, status)
+    return Root(log_ratio, divergence.multiplier_sign * multiplier, kept.sum(dtype=xp.int32), status)
 
 
 def _solve_for_masses(problem: Problem, wanted: Bool[Array, ""]) -> Masses:
     g, counts = problem.g, problem.row_counts
     possible = counts != 0
     if problem.support is not None:
-        g, extra = jnp.vstack([g, problem.support]), (0, len(problem.support))
-        counts, possible = jnp.pad(counts, extra), jnp.pad(possible, extra, constant_values=True)
+        g, extra = xp.vstack([g, problem.support]), (0, len(problem.support))
+        counts, possible = xp.pad(counts, extra), xp.pad(possible, extra, constant_values=True)
     return solve_for_masses(g * possible[:, None], counts, wanted)
 
 
@@ -190,12 +191,17 @@ def _needs_masses(problem: Problem, root: Root) -> Bool[Array, ""]:
     return (root.status != Status.CONVERGED) | ~(product(problem.support, root.multiplier) >= -1).all()
 
 
+def solves_on_host(method: object, careful: bool) -> bool:
+    """Whether `find_root` of a problem without support needs no compiled code."""
+    return type(method) in (EL, ET) and not careful
+
+
 def find_root(problem: Problem, method: Method, careful: bool = True) -> Root:
     """Without `careful`, which is slow to compile, the status may be `UNDECIDED`.
 
     Counts of an integer type are known not to be tiny, which saves compiling the solver for those.
     """
-    may_be_tiny = problem.counts is not None and jnp.issubdtype(problem.counts.dtype, jnp.floating)
+    may_be_tiny = problem.counts is not None and xp.issubdtype(problem.counts.dtype, xp.floating)
     if problem.counts is not None:
         problem = problem._replace(counts=problem.row_counts)
     problem, divergence = problem.under(method)
@@ -223,10 +229,10 @@ def all_probabilities(
         return probabilities(problem, divergence, multiplier)
     needed = is_pinned(problem.row_counts, product(problem.g, multiplier)).any()
     if problem.support is not None:
-        needed |= ~(1 + product(problem.support, multiplier) > _SLACK_SUPPORT).all()
+        needed = needed | ~(1 + product(problem.support, multiplier) > _SLACK_SUPPORT).all()
     shares = probabilities(
-        problem._replace(counts=problem.row_counts), divergence, jnp.where(needed, 0, multiplier)
+        problem._replace(counts=problem.row_counts), divergence, xp.where(needed, 0, multiplier)
     )
     found = _solve_for_masses(problem, needed)
-    solved = jnp.where(found.status == Status.CONVERGED, found.masses / found.masses.sum(), jnp.nan)
-    return jnp.where(needed, solved, jnp.pad(shares, (0, len(solved) - len(shares))))
+    solved = xp.where(found.status == Status.CONVERGED, found.masses / found.masses.sum(), xp.nan)
+    return xp.where(needed, solved, xp.pad(shares, (0, len(solved) - len(shares))))

@@ -5,8 +5,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+
+from jaxel.runtime.arrays import xp
 
 PerRow = Float[Array, "..."]
 PerProblem = Float[Array, "..."]
@@ -20,10 +21,10 @@ Reduced = TypeVar("Reduced")
 
 def relative_pivot(pivot: Array, diagonal: Array) -> Array:
     """0 near either end of the floating-point range, where XLA flushes products and reciprocals to zero."""
-    info = jnp.finfo(diagonal.dtype)
+    info = xp.finfo(diagonal.dtype)
     smallest = float(info.tiny) / float(info.eps) ** 2
     in_range = (diagonal > smallest) & (diagonal < 1 / smallest)
-    return jnp.where(in_range, pivot / diagonal, jnp.zeros_like(pivot))
+    return xp.where(in_range, pivot / diagonal, xp.zeros_like(pivot))
 
 
 @dataclasses.dataclass(frozen=True)

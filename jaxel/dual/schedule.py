@@ -15,8 +15,9 @@ from jaxel.dual.careful import Outcome, solve_carefully
 from jaxel.dual.columns import MAX_UNROLLED, Blocks, Lanes
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.matrix import Matrix
-from jaxel.dual.newton import RUNNING, UNDECIDED, Progress, iterate
+from jaxel.dual.newton import Progress, iterate
 from jaxel.dual.rows import Rows
+from jaxel.runtime.status import RUNNING, UNDECIDED
 
 Results = TypeVar("Results")
 Indices = Int[Array, " chunk"]

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.dual.interior import Interior, solve_interior
-from jaxel.runtime.batches import choose, when
+from jaxel.runtime.arrays import choose, product, when
 from jaxel.runtime.implicit import known_optimum, known_root
 from jaxel.runtime.status import Status
 

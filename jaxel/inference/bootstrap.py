@@ -10,11 +10,12 @@ from jaxel.dual.root import Problem, find_root
 from jaxel.inference.chart import Chart
 from jaxel.inference.edges import of_contrast
 from jaxel.inference.errors import implied_probabilities
-from jaxel.inference.objective import Effort, Objective
+from jaxel.inference.objective import Objective
 from jaxel.inference.path import Path, Trail, follow
 from jaxel.models.estimate import linearise_at
 from jaxel.models.group_means import has_group_means
 from jaxel.runtime.cores import default_platform
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import as_key
 from jaxel.runtime.status import Status

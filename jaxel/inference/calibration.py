@@ -12,8 +12,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.inference.objective import Objective
+from jaxel.runtime.arrays import product
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.implicit import known_root, known_value
 from jaxel.runtime.precision import is_traced, numpy_for

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import orthogonalise, product, rank_tolerance
+from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.inference.objective import Objective
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root, solve_square
 

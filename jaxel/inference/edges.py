@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
 from jaxel.inference.explore import Query
 from jaxel.inference.objective import Objective
 from jaxel.models.estimate import linearise_at
 from jaxel.models.group_means import combination, reparametrised, restricted_estimate
+from jaxel.runtime.arrays import product
 from jaxel.runtime.functions import Function
 
 _NUDGE = 0.05  # In observations, spread over the support. It raises the statistic by about as much.

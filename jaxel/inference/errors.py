@@ -4,11 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import Euclidean
 from jaxel.dual.root import all_probabilities, find_root
-from jaxel.inference.objective import Effort, Objective
+from jaxel.inference.objective import Objective
 from jaxel.models.estimate import jacobian, linearise
+from jaxel.runtime.arrays import product
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.implicit import solve_square
 
 

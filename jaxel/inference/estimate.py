@@ -10,21 +10,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.dual.careful import input_status
 from jaxel.dual.divergences import EL
-from jaxel.dual.newton import RUNNING, UNDECIDED
 from jaxel.inference.chart import Chart
-from jaxel.inference.objective import GMM, Effort, Estimate, Extended, FitMethod, Objective
+from jaxel.inference.objective import GMM, Estimate, Extended, FitMethod, Objective
 from jaxel.inference.path import Path, Trail, follow
 from jaxel.inference.untestable import silent_units
 from jaxel.models.estimate import FirstEstimate, first_estimate, inverse_root, linearise_at
 from jaxel.models.jumps import jumps_near, may_jump
 from jaxel.models.model import Model
 from jaxel.models.smoothing import smoothed_estimate
-from jaxel.runtime.batches import choose, when
+from jaxel.runtime.arrays import choose, product, when
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.implicit import known_root, known_value
-from jaxel.runtime.status import Status, first_verdict
+from jaxel.runtime.status import RUNNING, UNDECIDED, Status, first_verdict
 
 _DISTANCES = np.array([3, -3, 10, -10, 30, -30])  # Of the starts, in standard errors.
 _MAX_REWEIGHTINGS = 200

@@ -9,15 +9,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.divergences import Divergence
-from jaxel.dual.newton import UNDECIDED
 from jaxel.inference.chart import Chart
 from jaxel.inference.estimate import NUDGE
-from jaxel.inference.objective import Effort, Objective
+from jaxel.inference.objective import Objective
 from jaxel.inference.path import FINE_STRIDE, MAX_CROSSINGS, Path, Trail, follow, horizon
 from jaxel.inference.restarts import NUM_RESTARTS, Survey, restart, survey
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.functions import Function
-from jaxel.runtime.status import Status
+from jaxel.runtime.status import UNDECIDED, Status
 
 _FIRST_STRIDE = 6  # In standard errors.
 _FEWEST_RESTARTS = 4

@@ -21,12 +21,12 @@ from jaxel.inference.calibration import (
 )
 from jaxel.inference.explore import Query
 from jaxel.inference.hypothesis import Contrasts, Layout
-from jaxel.inference.objective import GMM, Effort, Extended, Objective
+from jaxel.inference.objective import GMM, Extended, Objective
 from jaxel.inference.profile import Answer, answer_queries
-from jaxel.inference.runner import Each, run_many, run_one, run_shared
 from jaxel.inference.spread import Spread, Spreads, measure_spreads, moments_df, units_used
 from jaxel.models.views import is_mean
 from jaxel.runtime import precision
+from jaxel.runtime.execute import Each, Effort, run_many, run_one, run_shared
 from jaxel.runtime.status import DECLINED, NumericalError, Status, declining
 
 _QUERIES_AT_ONCE = 16

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxel.dual.basis import product
 from jaxel.models.estimate import Linearisation, inverse_root, jacobian, linearise, rooted_rows
 from jaxel.models.model import Model
+from jaxel.runtime.arrays import product
 
 Vectors = Float[Array, "units p"]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.inference import exact
 from jaxel.inference.calibration import ChiSquare, Conditional, Fisher, Reference
 from jaxel.inference.fitted import Calibration, Fitted
@@ -16,6 +16,7 @@ from jaxel.inference.objective import Objective
 from jaxel.inference.spread import Spread, rare_event_factors
 from jaxel.inference.wald import CurvedWald, Wald, extremes, squared_length
 from jaxel.models.quantiles import has_exact_test
+from jaxel.runtime.arrays import product
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import is_traced, numpy_for
 from jaxel.runtime.status import Status

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import product
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
 
 Statistic = Callable[
     [Float[Array, " p"]], tuple[Float[Array, ""], tuple[Float[Array, " q"], Bool[Array, ""]]]

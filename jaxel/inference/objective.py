@@ -1,7 +1,6 @@
 """The statistic as a function of θ, for every method that `fit` takes."""
 
 import dataclasses
-import enum
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -12,13 +11,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.augmentations import Augmentation
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import EL
 from jaxel.dual.methods import METHODS, Method, as_method
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.models.group_means import contrast_problem
 from jaxel.models.model import Model
-from jaxel.runtime.batches import when
+from jaxel.runtime.arrays import product, when
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.implicit import known_root
 from jaxel.runtime.status import Status
 
@@ -49,16 +49,6 @@ def as_fit_method(method: str | FitMethod) -> FitMethod:
     return _OWN_METHODS.get(method.lower() if isinstance(method, str) else "") or as_method(
         method, _OWN_METHODS
     )
-
-
-class Effort(enum.IntEnum):
-    """How much is compiled and run. Below `FULL`, what would need more gets the status `UNDECIDED`."""
-
-    BRIEF = 0
-    """For a batch, which runs at the pace of its slowest problem."""
-    PLAIN = 1
-    """Without the solver's careful path, which doubles the wait for the compiler."""
-    FULL = 2
 
 
 class Estimate(NamedTuple):

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import product
-from jaxel.dual.newton import RUNNING, UNDECIDED
 from jaxel.inference.chart import Chart
 from jaxel.inference.minimise import Point, descend, scatter
-from jaxel.inference.objective import Effort, Objective
-from jaxel.runtime.batches import choose
-from jaxel.runtime.status import Status, first_verdict
+from jaxel.inference.objective import Objective
+from jaxel.runtime.arrays import choose, product
+from jaxel.runtime.execute import Effort
+from jaxel.runtime.status import RUNNING, UNDECIDED, Status, first_verdict
 
 MAX_CROSSINGS = 7
 STEP_TOLERANCE = 1e-4

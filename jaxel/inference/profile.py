@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
 from jaxel.inference.edges import in_group_means, of_contrast, off_the_edge, restricted
 from jaxel.inference.estimate import refusing_jumps
 from jaxel.inference.explore import Query, explore_all, geometry, readiness_for
-from jaxel.inference.objective import Effort, Objective
+from jaxel.inference.objective import Objective
 from jaxel.inference.path import MAX_CROSSINGS, STEP_TOLERANCE, Trail
 from jaxel.models.group_means import grouping, has_group_means, of_group_means
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root
 from jaxel.runtime.status import Status, first_verdict

@@ -11,11 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import product
 from jaxel.inference.chart import Chart
 from jaxel.inference.objective import Objective
 from jaxel.inference.path import Path, Trail
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
 from jaxel.runtime.status import Status
 
 _LENGTHS = np.array([1.5, -1.5, 4, -4, 0.7, -0.7, 2.5, -2.5, 7, -7, 1, -1])  # Times the distance from θ̂.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxel.dual.basis import orthogonalise, product, rank_tolerance
+from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.inference.influence import (
     Influence,
     generic_vector,
@@ -18,11 +18,12 @@ from jaxel.inference.influence import (
     quotient,
     unit_changes,
 )
-from jaxel.inference.objective import Effort, Objective
+from jaxel.inference.objective import Objective
 from jaxel.inference.untestable import verdicts
 from jaxel.models.estimate import inverse_root, linearise_at, rooted_rows
 from jaxel.models.traits import chance_of_none
-from jaxel.runtime.batches import choose
+from jaxel.runtime.arrays import choose, product
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.status import Status
 
 _NORMAL_KURTOSIS = 3

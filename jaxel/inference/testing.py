@@ -15,11 +15,12 @@ from jaxel.inference.errors import score_statistics
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.judges import contrast_loadings, judge_for, tail_of
-from jaxel.inference.objective import GMM, Effort, Objective
+from jaxel.inference.objective import GMM, Objective
 from jaxel.inference.profile import Answer, answer_point
 from jaxel.models.quantiles import is_quantile
 from jaxel.models.ties import sharing_ties
 from jaxel.runtime.checks import suggestion
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 from jaxel.runtime.status import Status
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxel.dual.basis import product
 from jaxel.dual.divergences import EL
 from jaxel.dual.root import Problem, all_probabilities, find_root
 from jaxel.models.model import Model
 from jaxel.models.support import without_noise
 from jaxel.models.traits import GroupMeans
+from jaxel.runtime.arrays import product
 from jaxel.runtime.functions import Function
 
 

@@ -8,10 +8,11 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, Bool, PyTree
 
-from jaxel.dual.basis import product
 from jaxel.models.data import first_row
 from jaxel.models.estimate import FirstEstimate
 from jaxel.models.model import Model
+from jaxel.runtime.arrays import in_jax, product
+from jaxel.runtime.compiling import compiled
 
 _ROUNDING_OPERATIONS = {"sign", "floor", "ceil", "round", "rem"}
 _PROBE_WIDTH = 4  # In standard errors.
@@ -29,7 +30,9 @@ def _is_discrete(operation: Any) -> bool:
 
 def may_jump(model: Model) -> bool:
     """Whether the moment function compares or rounds anything that depends on θ."""
-    program = jax.make_jaxpr(model.moments_of)(model.start, first_row(model.data)).jaxpr
+    start = jax.ShapeDtypeStruct((len(model.names),), jnp.result_type(*jax.tree.leaves(model.init)))
+    with in_jax():
+        program = jax.make_jaxpr(model.moments_of)(start, first_row(model.data)).jaxpr
     moving = {id(program.invars[0])}
     for operation in program.eqns:
         if moving.intersection(map(id, operation.invars)):
@@ -39,6 +42,7 @@ def may_jump(model: Model) -> bool:
     return False
 
 
+@compiled
 def jumps_near(model: Model, estimate: FirstEstimate) -> Bool[Array, ""]:
     """Bisects a line through the estimate, for each row, towards the change that its derivative misses.
 

@@ -11,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxel.dual.basis import product
 from jaxel.dual.divergences import EL
 from jaxel.dual.methods import Method, as_method, check_takes_support
-from jaxel.dual.newton import UNDECIDED
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.models import data as tables
 from jaxel.models import parameters
@@ -22,12 +20,14 @@ from jaxel.models.observations import Observations, per_row
 from jaxel.models.support import Support, read_rows, without_noise
 from jaxel.models.traits import Traits
 from jaxel.runtime import precision
+from jaxel.runtime.arrays import product, xp
 from jaxel.runtime.checks import check_finite
+from jaxel.runtime.compiling import compiled
 from jaxel.runtime.functions import Function
 from jaxel.runtime.limits import check_columns, check_memory
 from jaxel.runtime.padding import pad_rows, padded_model_size
 from jaxel.runtime.precision import AnyArray
-from jaxel.runtime.status import NumericalError, Status
+from jaxel.runtime.status import UNDECIDED, NumericalError, Status
 
 _COPIES_OF_THE_MOMENTS = 4
 
@@ -172,7 +172,7 @@ class Model:
     def start(self) -> Float[Array, " p"]:
         """`init` as a vector within the bounds."""
         flat = parameters.flatten(self.init, self.init)
-        return jnp.clip(flat, *self.bounds) if self.bounded else jnp.asarray(flat)
+        return xp.clip(flat, *self.bounds) if self.bounded else xp.asarray(flat)
 
     def _copy(self) -> "Model":
         model = object.__new__(type(self))
@@ -286,6 +286,7 @@ class Model:
     def moments_of(self, flat: Float[Array, " p"], row: PyTree) -> Float[Array, " q"]:
         return as_vector(self.moments(parameters.unflatten(flat, self.init), row)).astype(flat.dtype)
 
+    @compiled
     def rows(self, flat: Float[Array, " p"]) -> Problem:
         """The moments g, their counts and any support, at a flat θ. Rows of padding are zero."""
         self.check_precision(flat.dtype)
@@ -314,6 +315,7 @@ class Model:
                 f"{purpose} needs a likelihood of independent rows, which this model does not have"
             )
 
+    @compiled
     def row_slopes(
         self, flat: Float[Array, " p"], multiplier: Float[Array, " q"]
     ) -> tuple[Float[Array, " n"], Float[Array, "n p"]]:
@@ -328,8 +330,10 @@ class Model:
 
     def summed_size(self, flat: Float[Array, " p"]) -> Float[Array, " q"] | float:
         """Of the terms within clusters. A cluster that is fitted exactly sums to their rounding error."""
-        if not self.clustered:
-            return 0.0
+        return self._summed_size(flat) if self.clustered else 0.0
+
+    @compiled
+    def _summed_size(self, flat: Float[Array, " p"]) -> Float[Array, " q"]:
         return jax.lax.stop_gradient(self.gathered(abs(self._moments_of_each(flat, self.data))).total)
 
     def gathered(self, g: Float[Array, "rows q"]) -> Problem:
@@ -343,9 +347,9 @@ class Model:
     def confine(self, flat: Float[Array, " p"]) -> tuple[Float[Array, " p"], Bool[Array, ""]]:
         """A θ at which the moments are safe to evaluate, and whether `flat` is outside the bounds."""
         if not self.bounded:
-            return flat, jnp.array(False)
+            return flat, xp.array(False)
         outside = ((flat < self.bounds[0]) | (flat > self.bounds[1])).any()
-        return jnp.where(outside, self.start, flat), outside
+        return xp.where(outside, self.start, flat), outside
 
     def root(self, flat: Float[Array, " p"], method: Method, careful: bool = True) -> Root:
         """The pure core of `log_ratio`: the solver's whole answer at a flat θ."""

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from jaxel.dual.root import NumRows, Problem
 from jaxel.runtime import precision
+from jaxel.runtime.arrays import sum_by_group, xp
 from jaxel.runtime.checks import check_row_multipliers
 from jaxel.runtime.precision import AnyArray
 
@@ -27,22 +27,22 @@ class Observations:
         self, g: Float[Array, "rows q"], num_real_rows: NumRows, num_clusters: int | None
     ) -> Problem:
         """From a row for each observation to the weighted, independent rows."""
-        counts = None if self.counts is None else jnp.asarray(self.counts)
+        counts = None if self.counts is None else xp.asarray(self.counts)
         if num_real_rows is not None:
-            real = jnp.arange(len(g)) < num_real_rows
-            g, counts = jnp.where(real[:, None], g, 0), None if counts is None else jnp.where(real, counts, 0)
+            real = xp.arange(len(g)) < num_real_rows
+            g, counts = xp.where(real[:, None], g, 0), None if counts is None else xp.where(real, counts, 0)
         if self.sampling_weights is not None:
-            g *= jnp.where(self.sampling_weights < 0, jnp.nan, self.sampling_weights)[:, None]
+            g = g * xp.where(self.sampling_weights < 0, xp.nan, self.sampling_weights)[:, None]
         if self.cluster is None:
             return Problem(g, counts, num_real_rows)
-        counted = g if counts is None else g * jnp.where(counts < 0, jnp.nan, counts)[:, None]
-        return Problem(jax.ops.segment_sum(counted, self.cluster, num_clusters))
+        counted = g if counts is None else g * xp.where(counts < 0, xp.nan, counts)[:, None]
+        return Problem(sum_by_group(counted, self.cluster, num_clusters))
 
     def weights(self, num_real_rows: NumRows, dtype: Any) -> Float[Array, " n"]:
         rows = len(jax.tree.leaves(self.data)[0])
-        weights = (jnp.arange(rows) < (rows if num_real_rows is None else num_real_rows)).astype(dtype)
+        weights = (xp.arange(rows) < (rows if num_real_rows is None else num_real_rows)).astype(dtype)
         for factor in self.counts, self.sampling_weights:
-            weights *= 1 if factor is None else factor
+            weights = weights * (1 if factor is None else factor)
         return weights
 
 

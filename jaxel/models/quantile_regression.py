@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import product
 from jaxel.models.design import Basis, conditioned, read_design
 from jaxel.models.model import Model
+from jaxel.runtime.arrays import product
 from jaxel.runtime.precision import as_numbers
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import product
 from jaxel.models.data import as_vector
 from jaxel.models.design import Basis, conditioned, read_design
 from jaxel.models.model import Model
 from jaxel.models.traits import POSITIVE, REAL
+from jaxel.runtime.arrays import product
 from jaxel.runtime.checks import check_row_multipliers, suggestion
 from jaxel.runtime.precision import as_numbers, is_traced
 

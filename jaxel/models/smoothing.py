@@ -7,16 +7,21 @@ in a round, so from a poor start it grows until it meets the data, and then clos
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.dual.basis import product
-from jaxel.models.estimate import FirstEstimate, far_ridge, inverse_root, linearise, rooted_rows
+from jaxel.models.estimate import (
+    FirstEstimate,
+    count_moments,
+    far_ridge,
+    inverse_root,
+    linearise,
+    rooted_rows,
+)
 from jaxel.models.model import Model
-from jaxel.runtime.batches import when
+from jaxel.runtime.arrays import in_turn, product, repeat, when, while_loop, xp
+from jaxel.runtime.compiling import compiled
 
 _WIDTH = 1.5  # Of the cloud, in standard errors.
 _MAX_ROUNDS = 250
@@ -42,67 +47,74 @@ def _offsets(p: int) -> Float[np.ndarray, "points p"]:
 
 
 def _total(model: Model, flat: Float[Array, " p"]) -> Float[Array, " q"]:
-    return model.rows(jnp.clip(flat, *model.bounds)).total
+    return model.rows(xp.clip(flat, *model.bounds)).total
+
+
+@compiled
+def _totals(model: Model, points: Float[Array, "points p"]) -> Float[Array, "points q"]:
+    entries = model.num_independent_rows * count_moments(model)
+    at_once = max(size for size in (1, 4, 16) if size == 1 or size * entries <= _ENTRIES_AT_ONCE)
+    return lax.map(lambda flat: _total(model, flat), points, batch_size=at_once)
 
 
 def _rooted(model: Model, flat: Float[Array, " p"], moving: bool = False) -> Float[Array, "rows q"]:
     problem = model.rows(flat)
     largest, rooted = abs(problem.g).max(0), rooted_rows(problem)
-    ridge = jnp.where(inverse_root(rooted)[1], 0, jnp.where(largest > 0, _RIDGE * largest, 1))
-    return jnp.vstack(
-        [rooted, jnp.diag(ridge + (far_ridge(problem) if moving and len(ridge) > len(flat) else 0))]
+    ridge = xp.where(inverse_root(rooted)[1], 0, xp.where(largest > 0, _RIDGE * largest, 1))
+    return xp.vstack(
+        [rooted, xp.diag(ridge + (far_ridge(problem) if moving and len(ridge) > len(flat) else 0))]
     )
 
 
 def _is_resolved(lengths: Float[Array, " p"], flat: Float[Array, " p"]) -> Bool[Array, " p"]:
-    info = jnp.finfo(flat.dtype)
+    info = xp.finfo(flat.dtype)
     return lengths > 64 * info.eps * abs(flat) + info.tiny ** (1 / 6)
+
+
+def _eigen(matrix: Float[Array, "p p"]) -> tuple[Float[Array, " p"], Float[Array, "p p"]]:
+    """NaN unless the matrix is finite, where NumPy would raise an error."""
+    finite = xp.isfinite(matrix).all()
+    values, vectors = xp.linalg.eigh(xp.where(finite, matrix, 0))
+    return xp.where(finite, values, xp.nan), vectors
 
 
 def _evolve(model: Model, start: _Cloud, move: bool) -> _Cloud:
     offsets = _offsets(len(start.centre)).astype(start.centre.dtype)
-    at_once = max(
-        size
-        for size in (1, 4, 16)
-        if size == 1 or size * model.num_independent_rows * len(start.slopes) <= _ENTRIES_AT_ONCE
-    )
 
     def one_round(now: _Cloud) -> _Cloud:
         points = now.centre + _WIDTH * product(offsets, now.axes.T)
-        totals = lax.map(lambda flat: _total(model, flat), points, batch_size=at_once)
+        totals = _totals(model, points)
         # Where the moments are undefined, they are taken to be as at the centre.
-        finite = jnp.isfinite(totals).all(1, keepdims=True)
-        totals = jnp.where(finite, totals, _total(model, now.centre))
+        finite = xp.isfinite(totals).all(1, keepdims=True)
+        totals = xp.where(finite, totals, _total(model, now.centre))
         slopes = product(totals.T, offsets) / (_WIDTH * len(offsets))
 
         whiten = inverse_root(_rooted(model, now.centre, move))[0].T
         sensitivity = product(whiten, slopes)
-        squares, directions = jnp.linalg.eigh(product(sensitivity.T, sensitivity))
-        strengths = jnp.sqrt(jnp.maximum(squares, 0))
+        squares, directions = _eigen(product(sensitivity.T, sensitivity))
+        strengths = xp.sqrt(xp.maximum(squares, 0))
         pull = product(product(product(whiten, totals.mean(0)), sensitivity), directions)
         step = -move * product(directions, pull / (squares + 0.1))
-        length = jnp.linalg.norm(step)
-        moved = jnp.clip(now.centre + product(now.axes, step) / jnp.maximum(length, 1), *model.bounds)
-        stretch = jnp.clip(strengths**-0.7, 0.5, 2 if not move else jnp.where(length > 1, 2, 1.5))
-        stretch = jnp.maximum(
-            stretch, 1.0 * (length > 1.5)
-        )  # A cloud that has far to go must not shrink yet.
-        stretch = jnp.where(finite.mean() < 0.7, 0.5, stretch)
+        length = xp.linalg.norm(step)
+        moved = xp.clip(now.centre + product(now.axes, step) / xp.maximum(length, 1), *model.bounds)
+        stretch = xp.clip(strengths**-0.7, 0.5, 2 if not move else xp.where(length > 1, 2, 1.5))
+        stretch = xp.maximum(stretch, 1.0 * (length > 1.5))  # A cloud that has far to go must not shrink yet.
+        stretch = xp.where(finite.mean() < 0.7, 0.5, stretch)
         axes = product(now.axes, product(directions * stretch, directions.T))
 
-        calm_rounds = now.calm_rounds + ((abs(jnp.log(strengths)).max() < 0.25) & (length < 0.25))
-        collapsed = ~_is_resolved(jnp.linalg.norm(axes, axis=1), moved).all()
-        moved = jnp.where(jnp.isfinite(_total(model, moved)).all(), moved, now.centre)
+        calm_rounds = now.calm_rounds + ((abs(xp.log(strengths)).max() < 0.25) & (length < 0.25))
+        collapsed = ~_is_resolved(xp.linalg.norm(axes, axis=1), moved).all()
+        moved = xp.where(xp.isfinite(_total(model, moved)).all(), moved, now.centre)
         return _Cloud(
             moved,
-            jnp.where(calm_rounds < _CALM_ROUNDS, axes, now.axes),
+            xp.where(calm_rounds < _CALM_ROUNDS, axes, now.axes),
             slopes,
             collapsed,
             calm_rounds,
             now.rounds + 1,
         )
 
-    return lax.while_loop(
+    return while_loop(
         lambda now: (now.calm_rounds < _CALM_ROUNDS) & ~now.collapsed & (now.rounds < _MAX_ROUNDS),
         one_round,
         start,
@@ -117,42 +129,42 @@ def _secants(model: Model, flat: Float[Array, " p"]) -> tuple[Float[Array, "p p"
     whiten, here, limit = (
         inverse_root(_rooted(model, flat))[0].T,
         _total(model, flat),
-        jnp.finfo(flat.dtype).maxexp / 5,
+        xp.finfo(flat.dtype).maxexp / 5,
     )
 
     def reach(axis: Array) -> Array:
         def halve(_: int, powers: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (powers[0] + powers[1]) / 2
-            short = jnp.linalg.norm(product(whiten, _total(model, flat + 2**middle * axis) - here)) < 2
-            return jnp.where(short, middle, powers[0]), jnp.where(short, powers[1], middle)
+            short = xp.linalg.norm(product(whiten, _total(model, flat + 2**middle * axis) - here)) < 2
+            return xp.where(short, middle, powers[0]), xp.where(short, powers[1], middle)
 
-        power = lax.fori_loop(0, 24, halve, tuple(jnp.array([-limit, limit], flat.dtype)))[1]
-        return jnp.clip(flat + jnp.where(power < limit, 2**power, 0) * axis, *model.bounds)
+        power = repeat(24, halve, tuple(xp.array([-limit, limit], flat.dtype)))[1]
+        return xp.clip(flat + xp.where(power < limit, 2**power, 0) * axis, *model.bounds)
 
-    identity = jnp.eye(len(flat), dtype=flat.dtype)
-    ends = lax.map(reach, jnp.vstack([identity, -identity]))
-    totals = lax.map(lambda end: _total(model, end), ends)
-    return jnp.subtract(*jnp.split(ends, 2)).T, jnp.subtract(*jnp.split(totals, 2)).T
+    identity = xp.eye(len(flat), dtype=flat.dtype)
+    ends = in_turn(reach, xp.vstack([identity, -identity]))
+    totals = in_turn(lambda end: _total(model, end), ends)
+    return xp.subtract(*xp.split(ends, 2)).T, xp.subtract(*xp.split(totals, 2)).T
 
 
 def smoothed_estimate(
     model: Model, start: Float[Array, " p"], axes: Float[Array, "p p"] | None = None, move: bool = True
 ) -> FirstEstimate:
     """Without `move`, only the spread at `start`. `axes` is a guess at the result's `scale`."""
-    plain = jnp.diag(jnp.where(start == 0, 1, abs(start)) / 16)
-    axes = plain if axes is None else jnp.where(axes.any(0).all() & jnp.isfinite(axes).all(), axes, plain)
-    slopes = jnp.zeros((jax.eval_shape(_total, model, start).size, len(start)), start.dtype)
-    cloud = _evolve(model, _Cloud(start, axes, slopes, jnp.array(False), jnp.int32(0), jnp.int32(0)), move)
+    plain = xp.diag(xp.where(start == 0, 1, abs(start)) / 16)
+    axes = plain if axes is None else xp.where(axes.any(0).all() & xp.isfinite(axes).all(), axes, plain)
+    slopes = xp.zeros((count_moments(model), len(start)), start.dtype)
+    cloud = _evolve(model, _Cloud(start, axes, slopes, xp.array(False), xp.int32(0), xp.int32(0)), move)
     calm = cloud.calm_rounds >= _CALM_ROUNDS
     axes, slopes = when(~calm, lambda: _secants(model, cloud.centre), (cloud.axes, cloud.slopes))
 
-    local = linearise(jnp.zeros_like(start), _rooted(model, cloud.centre), slopes).estimate
+    local = linearise(xp.zeros_like(start), _rooted(model, cloud.centre), slopes).estimate
     scale = product(axes, local.scale)
     # The inverse of `axes`, with each parameter in units of its own spread so that none is lost.
-    units = jnp.where(axes.any(1), jnp.linalg.norm(axes, axis=1), 1)
+    units = xp.where(axes.any(1), xp.linalg.norm(axes, axis=1), 1)
     root = inverse_root(axes / units[:, None])[0]
     to_axes = product(root, product(axes / units[:, None], root).T) / units
-    errors = jnp.linalg.norm(scale, axis=1)
+    errors = xp.linalg.norm(scale, axis=1)
     return local._replace(
         params=cloud.centre,
         scale=scale,

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxel.dual.basis import Gram, product
+from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import EL
-from jaxel.dual.newton import RUNNING, safe_step, step_tolerance
+from jaxel.dual.newton import safe_step, step_tolerance
 from jaxel.dual.root import Problem, Root, find_root, probabilities
 from jaxel.npmle.lifetimes import after, before, product_limit, share
+from jaxel.runtime.arrays import product
 from jaxel.runtime.implicit import known_optimum, known_root, solve_square
-from jaxel.runtime.status import Status, first_verdict
+from jaxel.runtime.status import RUNNING, Status, first_verdict
 
 _MAX_STEPS = 300
 _LAST_STEP = 2e-4  # In any mass, relative to it. The log ratio is then off by the fourth power of this.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from jaxel.runtime.precision import is_traced
 
@@ -31,18 +31,6 @@ def over_batch(
     inner = [leading[i][0] if i in shared else array for i, array in enumerate(arguments)]
     axes = tuple(0 if i in leading and i not in shared else None for i in range(len(arguments)))
     return jax.vmap(lambda *one: over_batch(function, one, ranks), axes)(*inner)
-
-
-def choose(condition: Bool[Array, ""], if_true: Result, if_false: Result) -> Result:
-    """`jnp.where` for pytrees."""
-    return jax.tree.map(lambda left, right: jnp.where(condition, left, right), if_true, if_false)
-
-
-def when(condition: Bool[Array, ""], work: Callable[[], Result], otherwise: Result) -> Result:
-    """Like `lax.cond`, except that under `vmap` the work is skipped unless some problem needs it."""
-    return lax.while_loop(
-        lambda state: state[0], lambda _: (jnp.array(False), work()), (condition, otherwise)
-    )[1]
 
 
 def if_needed(condition: Any, work: Callable[[Any], Result], argument: Any, otherwise: Result) -> Result:

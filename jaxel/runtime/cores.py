@@ -52,16 +52,22 @@ def must_run_alone(function: Any, *arguments: Any) -> bool:
     return any(math.prod(one[:-2]) > 1 and math.prod(one) * max(one[-2:]) > _LAPACK_INLINE for one in shapes)
 
 
+def in_this_scope(work: Callable[..., Result]) -> Callable[..., Result]:
+    """`work` for another thread, where it runs in float64 on this thread's device."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def in_scope(*arguments: Any) -> Result:
+        with float64_scope(), jax.default_device(device):
+            return work(*arguments)
+
+    return in_scope
+
+
 def in_threads(
     work: Callable[[Task], Result], tasks: Iterable[Task], alone: bool = False, workers: int | None = None
 ) -> Iterator[Result]:
     """`map(work, tasks)` on every core, in float64. Results come in order, and only a few are held."""
-    device, workers = jax.config.jax_default_device, workers or num_workers()  # type: ignore[attr-defined]
-
-    def in_scope(task: Task) -> Result:
-        with float64_scope(), jax.default_device(device):
-            return work(task)
-
+    in_scope, workers = in_this_scope(work), workers or num_workers()
     if alone:  # In the caller's thread, where Ctrl-C can reach it.
         yield from map(in_scope, tasks)
         return

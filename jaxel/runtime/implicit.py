@@ -13,11 +13,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, PyTree
 
+from jaxel.runtime.arrays import is_on_host
 from jaxel.runtime.precision import standard_promotion
 
 
 def _attach(value: Array, arguments: PyTree, tangent: Callable[[Array, PyTree, Callable], Array]) -> Array:
     """`value` moves by `tangent(value, arguments, moved)`, where `f(arguments)` moves by `moved(f)`."""
+    if is_on_host():
+        return value
     leaves, structure = jax.tree.flatten(arguments)
 
     def rule(value: Array, leaves: list[Array], tangents: dict[int, Array]) -> Array:

@@ -43,7 +43,6 @@ class Packed:
                 start += size
         return leaves
 
-    def to_numpy(self, rows: int | None = None) -> PyTree:
-        """Writable arrays, cut to their first `rows`, and scalars for those without axes."""
-        leaves = self.leaves(fetch)
-        return self.structure.unflatten(leaves if rows is None else [leaf[:rows] for leaf in leaves])
+    def to_numpy(self) -> PyTree:
+        """Writable arrays, and scalars for those without axes."""
+        return self.structure.unflatten(self.leaves(fetch))

@@ -36,6 +36,9 @@ class Status(enum.IntEnum):
         return _MESSAGES[self]
 
 
+RUNNING, UNDECIDED = -1, -2
+"""Statuses that never reach a user: still at work, and in need of more effort."""
+
 LARGEST_RHAT, LARGEST_PARETO_K = 1.05, 0.7
 """Past these, a sampler's draws do not describe its posterior."""
 
@@ -103,10 +106,10 @@ def declining(names: Sequence[str], status: int) -> str:
 
 def first_verdict(findings: Sequence[tuple[Any, Any]], otherwise: Any) -> Any:
     """The status of the first `(condition, status)` whose condition holds, for traced conditions."""
-    import jax.numpy as jnp  # The command line reads statuses before it needs JAX.
+    from jaxel.runtime.arrays import xp  # The command line reads statuses before it needs JAX.
 
-    return jnp.select(
-        [found for found, _ in findings], [jnp.int32(code) for _, code in findings], jnp.int32(otherwise)
+    return xp.select(
+        [found for found, _ in findings], [xp.int32(code) for _, code in findings], xp.int32(otherwise)
     )
 
 

@@ -11,8 +11,8 @@ from scipy import optimize
 import jaxel
 from jaxel import Status, models
 from jaxel.inference.explore import Query
-from jaxel.inference.objective import Effort
 from jaxel.inference.profile import answer_queries
+from jaxel.runtime.execute import Effort
 from tests.oracles import CRITICAL, el_statistic, least
 from tests.textbook import chi2_fit
 

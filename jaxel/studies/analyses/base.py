@@ -13,10 +13,9 @@ import numpy as np
 from jaxtyping import Float
 from msgspec import Meta
 
-from jaxel.dual.newton import UNDECIDED
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.precision import AnyArray, as_numbers, float64_scope, is_traced, numpy_for
-from jaxel.runtime.status import Status
+from jaxel.runtime.status import UNDECIDED, Status
 from jaxel.studies.config.settings import Table, Truth, Values, choice
 from jaxel.studies.config.workspace import Workspace
 from jaxel.studies.data.sources import DataSource

@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import product
 from jaxel.inference.calibration import Fisher
 from jaxel.models.estimate import inverse_root
 from jaxel.models.model import Model
+from jaxel.runtime.arrays import product
 from jaxel.studies.analyses.base import Findings
 from jaxel.studies.analyses.catalogue import ROW_OPTIONS
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel

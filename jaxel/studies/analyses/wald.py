@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxel.dual.basis import product
 from jaxel.inference.calibration import Reference
 from jaxel.inference.hypothesis import Contrasts
+from jaxel.runtime.arrays import product
 from jaxel.runtime.implicit import solve_square
 from jaxel.runtime.precision import AnyArray, is_traced
 from jaxel.studies.analyses.base import Analysis, Findings, Reported

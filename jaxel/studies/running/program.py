@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from jaxel.dual.newton import UNDECIDED
 from jaxel.runtime.cores import ONE_CORE, must_run_alone
+from jaxel.runtime.status import UNDECIDED
 from jaxel.studies.analyses.base import Reported
 from jaxel.studies.config.workspace import Workspace
 from jaxel.studies.running.trial import (

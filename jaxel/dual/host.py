@@ -1,0 +1,59 @@
+"""One problem's rows in NumPy, so that a first fit need not wait for the solver to compile."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxel.dual.careful import Outcome
+from jaxel.dual.divergences import Divergence
+from jaxel.dual.newton import Progress, iterate
+from jaxel.dual.rows import Rows, relative_pivot
+from jaxel.runtime.status import RUNNING
+
+
+@dataclasses.dataclass(frozen=True)
+class NumPyRows(Rows):
+    columns: Float[np.ndarray, "q n"]
+
+    def project(self, vector: Any) -> Any:
+        return vector @ self.columns
+
+    def total(self, values: Any) -> Any:
+        return self.counted(values).sum()
+
+    def total_log1p(self, values: Any) -> Any:
+        return self.total(np.log1p(values))
+
+    def total_expm1(self, values: Any) -> Any:
+        return self.total(np.expm1(values))
+
+    def reach(self, values: Any) -> list[Any]:
+        return [-values.min(), values.max()]
+
+    def system(self, weight: Any, curvature: Any, factor: Any, reuse: Any) -> list[Any]:
+        return [
+            self.columns @ self.counted(weight),
+            (self.columns * self.counted(curvature)) @ self.columns.T,
+        ]
+
+    @staticmethod
+    def solve(system: list[Any]) -> tuple[Any, Any, None]:
+        moments, curvature = system
+        try:
+            pivots = np.linalg.cholesky(curvature).diagonal() ** 2
+            direction = np.linalg.solve(curvature, moments)
+        except np.linalg.LinAlgError:
+            return moments * np.nan, np.float64(0), None
+        return direction, relative_pivot(pivots, curvature.diagonal()).min(), None
+
+
+def solve_in_numpy(g: Any, counts: Any, divergence: Divergence) -> Outcome:
+    """As `primitive.find_multiplier` without care, within `on_host`."""
+    columns, q = np.ascontiguousarray(g.T), g.shape[1]
+    if counts is not None:
+        columns, counts = columns * np.sign(counts), np.where(counts < 0, np.nan, counts)
+    start: Any = np.zeros(q), np.int32(RUNNING), np.int32(0)
+    end, totals = iterate(NumPyRows(counts, columns), divergence, Progress(*start), lambda running: running)
+    return Outcome._make([end.multiplier, np.array(totals), end.status, np.ones(q, bool)])
