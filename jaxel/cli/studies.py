@@ -44,6 +44,9 @@ def _progress_bar(study: "Study") -> Iterator["Observer"]:
         def waiting(self) -> None:
             bar.console.print(printable(f"Waiting for another run to finish with {study.folder}"))
 
+        def recomputing(self, reason: str) -> None:
+            bar.console.print(printable(reason))
+
         def starting(self, stored: int, total: int) -> None:
             if stored:
                 bar.console.print(f"{stored:,} of {total:,} replications are stored already")
@@ -105,6 +108,7 @@ def _show_forecast(study: "Study") -> None:
     total = f"Estimated time on this machine: {_duration(cells['seconds'].sum() + compiling)}"
     table = cells.assign(time=cells["seconds"].map(_duration)).drop(columns="seconds")
     notes = [f"{total}, of which {_duration(compiling)} is compiling. Nothing was written."]
+    notes += filter(None, [study.reason_to_recompute()])
     _print_table(study.manifest.title, table, len(table.columns) - 3, notes)
 
 

@@ -2,8 +2,12 @@
 
 import importlib
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+IMPORTED_AT = time.time()
+"""When jaxel was. A file edited since then may or may not have been loaded."""
 
 
 def loader(

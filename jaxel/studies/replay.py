@@ -10,7 +10,6 @@ import pandas as pd
 from jaxel.runtime.precision import float64_scope
 from jaxel.studies.config.reading import read_config
 from jaxel.studies.config.settings import within
-from jaxel.studies.config.workspace import Workspace
 from jaxel.studies.running.cell import Cell
 from jaxel.studies.running.sharing import share_programs
 from jaxel.studies.running.workers import local_devices
@@ -39,7 +38,7 @@ def replay(
         strict: Lets an exception in untraced code through, for a debugger, in place of listing it.
     """
     found = read_config(Path(config), quick)
-    workspace = Workspace(found.folder, Path.cwd())
+    workspace = found.workspace()
     with workspace.active(), float64_scope():
         with within(str(config)):
             if cell < 0 or not (chosen := next(itertools.islice(found.cells(), cell, None), None)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,6 @@ import pandas as pd
 from jaxel.runtime.precision import float64_scope
 from jaxel.studies.config.reading import Config, find_configs, read_config
 from jaxel.studies.config.settings import in_cell, within
-from jaxel.studies.config.workspace import Workspace
 from jaxel.studies.reporting import export
 from jaxel.studies.reporting.report import as_report
 from jaxel.studies.reporting.results import Results, load
@@ -22,8 +22,8 @@ from jaxel.studies.running.cell import Cell
 from jaxel.studies.running.identity import describe_study, device_kind
 from jaxel.studies.running.sharing import default_chunk, share_programs
 from jaxel.studies.running.workers import Task
-from jaxel.studies.storage.folder import SUMMARIES, claimed, sole_run
-from jaxel.studies.storage.manifest import Manifest, read_manifest
+from jaxel.studies.storage.folder import EARLIER, SUMMARIES, claimed, sole_run, stored_shards
+from jaxel.studies.storage.manifest import Manifest, listed, read_manifest
 from jaxel.studies.storage.shards import Shard, ShardWriter, gaps, write_text
 
 _LARGEST_CHUNK = 2**24
@@ -66,6 +66,9 @@ class Observer:
     def waiting(self) -> None:
         """Another run is using the folder."""
 
+    def recomputing(self, reason: str) -> None:
+        logging.getLogger("jaxel").warning(reason)
+
     def starting(self, stored: int, total: int) -> None: ...
 
     def advance(self, replications: int) -> None: ...
@@ -101,6 +104,22 @@ class Study:
             tasks += [Task(cell, span) for span in spans if span]
         return tasks
 
+    def reason_to_recompute(self) -> str | None:
+        """If there is work to do, and the folder has results that cannot be used for it."""
+        if (old := read_manifest(self.folder)) is None:
+            return None
+        ids, old_shards = {cell.id for cell in self.manifest.cells}, stored_shards(self.folder, old)
+        is_stale = any(
+            shards and cell.id not in ids for cell, shards in zip(old.cells, old_shards, strict=True)
+        )
+        if not is_stale or not self.tasks(stored_shards(self.folder, self.manifest, earlier_too=True)):
+            return None
+        changes = listed(self.manifest.changes_since(old)) or "the code that the config names"
+        return (
+            f"Computing afresh, because of a change in {changes}. "
+            f"The results stored until now will be kept in {self.folder / EARLIER}."
+        )
+
     def _compute(self, tasks: Sequence[Task], advance: Callable[[int], None]) -> None:
         if self.options.scheduler and tasks:
             tallies = workers.on_cluster(tasks, self.options.scheduler)
@@ -131,6 +150,8 @@ class Study:
     def run(self, progress: Observer | None = None) -> Finished:
         progress, is_whole = progress or Observer(), self.options.shard is None
         with sole_run(self.folder, progress.waiting) if is_whole else contextlib.nullcontext(), self.active():
+            if reason := self.reason_to_recompute():
+                progress.recomputing(reason)
             with claimed(self.folder, self.manifest) as (stored, earlier):
                 tasks = self.tasks(stored)
             total, left = (
@@ -142,7 +163,7 @@ class Study:
 
 
 def _plan(config: Config, folder: Path, options: Options) -> Study:
-    workspace, cells, stored = Workspace(config.folder, Path.cwd()), [], read_manifest(folder)
+    workspace, cells, stored = config.workspace(), [], read_manifest(folder)
     # The chunk's shape can change the last digits, so a resumed run keeps it.
     resumed = (
         stored.cells if stored and stored.config == config.text and stored.device == device_kind() else []

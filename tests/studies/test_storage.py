@@ -189,7 +189,6 @@ def test_results_in_format_1_open_whole():
     assert results.failures["replications"].sum() == (results.replications["fragile/status"] > 1).sum() > 0
 
 
-@pytest.mark.filterwarnings("ignore:flock not supported")
 def test_a_file_system_without_locks_serves_or_says_so(run, monkeypatch):
     def fail(code, *arguments):
         raise OSError(code, os.strerror(code))

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import jax
 import msgspec
 from msgspec import Meta
 
 from jaxel.runtime.checks import suggestion
 from jaxel.studies.config.settings import Table, Truth, parse, refuse_unknown, within
+from jaxel.studies.config.workspace import Workspace
 
 MOST_CELLS = 10_000
 
@@ -41,6 +43,10 @@ class Config:
     text: str
     table: Table
     axes: dict[str, list[Any]]
+
+    def workspace(self) -> Workspace:
+        texts = [leaf for leaf in jax.tree.leaves((self.table, self.axes)) if isinstance(leaf, str)]
+        return Workspace(self.folder, Path.cwd(), texts)
 
     def cells(self) -> Iterator[tuple[dict[str, Any], CellSettings]]:
         """Each combination of the grid, with its settings. The last axis changes fastest."""

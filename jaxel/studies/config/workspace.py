@@ -1,30 +1,35 @@
-"""The user's code and files that a config names, each with a digest that changes when it does."""
+"""The user's code and files that a config names, each with digests that change when it does."""
 
 import ast
+import collections
 import contextlib
-import hashlib
 import importlib
 import importlib.util
-import site
+import re
 import sys
 import sysconfig
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
 import pandas as pd
 
 from jaxel.dual.methods import Method
+from jaxel.studies.config.digests import ValueDigests, digest_of_files
 from jaxel.tables import ReadOptions, read_table, rows_left_out
 
-_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+PACKAGES = ("jax", "jaxlib", "numpy", "scipy", "numpyro", "blackjax")
+"""Those whose versions decide a study's results. They are never the user's own, wherever they lie."""
+
+_REFERENCE = re.compile(r"([^\W\d]\w*(?:\.[^\W\d]\w*)*):([^\W\d]\w*)")
+_FIND_BY_TEXT = ("globals", "locals", "vars", "getattr", "attrgetter", "eval", "exec", "__dict__")
 
 
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
+def _own_folders_on_the_path() -> list[Path]:
+    """Those that hold neither Python's library nor installed packages."""
+    folders = (one for one in map(Path, sys.path) if not one.is_relative_to(sysconfig.get_path("stdlib")))
+    return [folder for folder in folders if not any(folder.glob("*.dist-info"))]
 
 
 def _files_of(module: str, roots: Iterable[Path]) -> dict[str, Path]:
@@ -45,35 +50,44 @@ def _files_of(module: str, roots: Iterable[Path]) -> dict[str, Path]:
     return {}
 
 
-def _imported_by(name: str, path: Path) -> Iterator[str]:
+def _imported_by(name: str, path: Path) -> Iterator[tuple[str, bool]]:
+    """Each name that it imports, and whether a function does so only when it is called."""
     package = name if path.stem == "__init__" else name.rpartition(".")[0]
-    for node in ast.walk(ast.parse(path.read_bytes(), path)):
+    nodes = list(ast.walk(ast.parse(path.read_bytes(), path)))
+    # A script's `main` is no part of a study, and what it imports may start work of its own.
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name != "main"]
+    deferred = {inner for function in functions for inner in ast.walk(function)}
+    for node in nodes:
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from ((alias.name, node in deferred) for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and (package or not node.level):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in node.names)
+            yield from ((f"{base}.{alias.name}", node in deferred) for alias in node.names)
 
 
-def _tables_held(module: types.ModuleType) -> Iterator[bytes]:
-    """Arrays and frames that a module read or made when it was imported."""
-    for value in vars(module).values():
-        if isinstance(value, pd.DataFrame | pd.Series):
-            yield value.to_csv().encode()
-        elif isinstance(value, np.ndarray | jax.Array) and jax.numpy.issubdtype(value.dtype, np.number):
-            yield np.asarray(value).tobytes()
+def _never_read(paths: Iterable[Path]) -> set[str]:
+    """Names that these sources bind and nothing can use, such as a note of the time."""
+    text = "\n".join(path.read_text("utf-8", "replace") for path in paths)
+    words = collections.Counter(re.findall(r"\w+", text))
+    return set() if any(map(words.get, _FIND_BY_TEXT)) else {word for word in words if words[word] == 1}
 
 
 class Workspace:
-    """Modules are looked for beside the config, then in the working folder, then among packages."""
+    """Modules are looked for beside the config, then in the working folder, then among packages.
 
-    def __init__(self, folder: Path, working_folder: Path) -> None:
+    All those named in `texts` are imported afresh before any of their functions is called, so that their
+    digests are of the values that importing leaves, and not of a cache that fills while they run.
+    """
+
+    def __init__(self, folder: Path, working_folder: Path, texts: Sequence[str]) -> None:
         self.places = folder.resolve(), working_folder.resolve()
-        self.digests: dict[str, str] = {}
-        """By the text that names the code or file in a config."""
+        self.references = [text for text in dict.fromkeys(texts) if _REFERENCE.fullmatch(text)]
+        self.digests: dict[str, dict[str, str]] = {}
+        """For the text that names code or a file in a config, those of each thing that it depends on."""
         self.notes: list[str] = []
         """What a reader of the results should know about the files."""
-        self._modules: dict[str, tuple[types.ModuleType, str]] = {}
+        self._own = [*self.places, *_own_folders_on_the_path()]
+        self._modules: dict[str, types.ModuleType | Exception] = {}
         self._set_aside: dict[str, types.ModuleType | None] = {}
         """The session's modules while this is active, and otherwise its own of the same names."""
         self._tables: dict[tuple, pd.DataFrame] = {}
@@ -99,44 +113,80 @@ class Workspace:
             if waiting is not None:
                 sys.modules[name] = waiting
 
-    def _sources(self, module: str) -> dict[str, Path]:
-        """Its files, and those of all the user's own modules that it imports."""
-        own = [*self.places, *(Path(entry) for entry in sys.path if not entry.startswith(_INSTALLED))]
-        pending, found = _files_of(module, [*own, *map(Path, sys.path)]), dict[str, Path]()
+    def _is_own(self, name: str) -> bool:
+        is_library = name.partition(".")[0] in ("jaxel", "__main__", *PACKAGES)
+        return not is_library and name in _files_of(name, self._own)
+
+    def _sources(self, module: str) -> tuple[dict[str, Path], set[str]]:
+        """Its files and those of the user's modules that it imports, and which of those come only later."""
+        roots = [*self._own, *map(Path, sys.path)]
+        pending = {} if module.partition(".")[0] == "jaxel" else _files_of(module, roots)
+        found, deferred = dict[str, Path](), set[str]()
         while pending:
             name, path = pending.popitem()
-            if name not in found and name.partition(".")[0] not in ("jaxel", "__main__"):
-                found[name] = path
-                for other in _imported_by(name, path):
-                    pending |= _files_of(other, own)
-        return dict(sorted(found.items()))
+            found[name] = path
+            for other, is_deferred in _imported_by(name, path):
+                files = {one: file for one, file in _files_of(other, self._own).items() if self._is_own(one)}
+                pending |= {one: files[one] for one in files if one not in found}
+                deferred.update(files if is_deferred else ())
+        return found, deferred
 
-    def _import(self, name: str) -> tuple[types.ModuleType, str]:
-        sources = self._sources(name)
+    def _import(self, name: str) -> tuple[types.ModuleType, dict[str, Path]]:
+        sources, deferred = self._sources(name)
         # Whatever the session has imported under these names may be older than the files.
-        for one in sources:
-            if one not in self._set_aside and _files_of(one, self.places):
-                self._set_aside[one] = sys.modules.pop(one, None)
+        for one in filter(self._is_own, sources):
+            while one:  # A package has its modules as attributes, even if it has no source.
+                if one not in self._set_aside:
+                    self._set_aside[one] = sys.modules.pop(one, None)
+                one = one.rpartition(".")[0]
         importlib.invalidate_caches()
-        module = importlib.import_module(name)
+        before, module = set(sys.modules), importlib.import_module(name)
         if not sources and name.partition(".")[0] != "jaxel":
             raise ImportError("it has no source file, so an edit could not be noticed; put it in a module")
-        held = [table for one in sources if one in sys.modules for table in _tables_held(sys.modules[one])]
-        return module, _digest([*(path.read_bytes() for path in sources.values()), *held])
+        for one in sorted(deferred):
+            with contextlib.suppress(Exception):  # It will fail again if it is ever needed.
+                importlib.import_module(one)
+        self._own = [*self.places, *_own_folders_on_the_path()]  # It may have added some.
+        for one in filter(self._is_own, set(sys.modules) - before - set(sources)):  # As by `importlib`.
+            sources |= _files_of(one, self._own)
+            self._set_aside.setdefault(one, None)
+        return module, dict(sorted(sources.items()))
+
+    def _import_all(self) -> None:
+        sources = {}
+        for name in dict.fromkeys(reference.partition(":")[0] for reference in self.references):
+            try:
+                self._modules[name], sources[name] = self._import(name)
+            except Exception as error:  # It is the config's fault only if this text is used as a reference.
+                self._modules[name] = error
+        every = {one: path for files in sources.values() for one, path in files.items()}
+        values = ValueDigests(every, [self.places[0], *(path.parent for path in every.values())])
+        for name, files in sources.items():
+            digests, unread = {}, _never_read(files.values())
+            for one, path in files.items():
+                digests[f"the code of {one}"] = digest_of_files([path])
+                for key, value in list(vars(sys.modules[one]).items()) if one in sys.modules else ():
+                    if not re.fullmatch("__.*__", key) and key not in unread:
+                        digests[f"{one}.{key}"] = values.of(value)
+            for reference in self.references:
+                if reference.startswith(f"{name}:"):
+                    key = reference.partition(":")[2]
+                    named = values.of(getattr(self._modules[name], key, None))
+                    self.digests[reference] = digests | {f"{name}.{key}": named}
 
     def load(self, reference: str) -> Any:
         """The function or method that `"module:name"` names."""
-        module_name, _, name = reference.partition(":")
-        if not all(part.isidentifier() for part in [*module_name.split("."), name]):
+        if not (match := _REFERENCE.fullmatch(reference)):
             raise ValueError(f"{reference!r} must have the form 'module:name'")
-        if module_name not in self._modules:
-            try:
-                self._modules[module_name] = self._import(module_name)
-            except (ImportError, SyntaxError) as error:
-                raise ValueError(f"cannot import {reference!r}: {error}") from None
-        module, self.digests[reference] = self._modules[module_name]
+        if not self._modules:
+            self._import_all()
+        module, name = self._modules[match[1]], match[2]
+        if isinstance(module, ImportError | SyntaxError):
+            raise ValueError(f"cannot import {reference!r}: {module}") from None
+        if isinstance(module, Exception):
+            raise module
         if not hasattr(module, name):
-            raise ValueError(f"module {module_name!r} has no {name!r}")
+            raise ValueError(f"module {match[1]!r} has no {name!r}")
         if not callable(found := getattr(module, name)) and not isinstance(found, Method):
             raise ValueError(f"{reference!r} is not a function")
         return found
@@ -149,6 +199,5 @@ class Workspace:
             self._tables[request] = table = read_table(path, columns, only_those, options)
             if gone := rows_left_out(table):
                 self.notes.append(f"{file}: {len(table)} rows used, {gone}.")
-            with path.open("rb") as stream:
-                self.digests[file] = hashlib.file_digest(stream, "sha256").hexdigest()
+            self.digests[file] = {file: digest_of_files([path])}
         return self._tables[request]

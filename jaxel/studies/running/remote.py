@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import threading
 import time
@@ -17,13 +16,13 @@ from jaxel.runtime.precision import float64_scope
 from jaxel.studies.config.reading import CellSettings
 from jaxel.studies.config.workspace import Workspace
 from jaxel.studies.running.cell import Cell
-from jaxel.studies.running.identity import digests_of, package_versions
+from jaxel.studies.running.identity import VERSIONS, digests_of
 from jaxel.studies.running.program import Numbers, Program
 from jaxel.studies.running.sharing import shape_of_code
+from jaxel.studies.storage.manifest import differences, listed
 from jaxel.studies.storage.tally import Tally, joined
 
 _MOST_KEPT = 8
-_versions = functools.cache(package_versions)
 
 
 def chunks(span: range, size: int) -> Iterator[range]:
@@ -37,6 +36,7 @@ class Order(NamedTuple):
 
     run: str
     places: tuple[Path, Path]
+    references: list[str]
     settings: CellSettings
     chunk: int
     numbers: Numbers
@@ -45,8 +45,8 @@ class Order(NamedTuple):
 
     @classmethod
     def of(cls, cell: Cell, run: str) -> "Order":
-        about = cell.workspace.places, cell.settings, cell.chunk, cell.numbers
-        return cls(run, *about, digests_of(cell), _versions())
+        about = cell.workspace.places, cell.workspace.references, cell.settings, cell.chunk, cell.numbers
+        return cls(run, *about, digests_of(cell), VERSIONS)
 
 
 class _Bench:
@@ -59,7 +59,7 @@ class _Bench:
     def cell(self, order: Order) -> Cell:
         if order.run != self._run:  # The user's code may have been edited since the last.
             self._exits.close()
-            self._run, self._workspace = order.run, Workspace(*order.places)
+            self._run, self._workspace = order.run, Workspace(*order.places, order.references)
             self._exits.enter_context(self._workspace.active())
             self._cells: dict[str, Cell] = {}
             self._programs: dict[str, Program | None] = {}
@@ -78,12 +78,11 @@ class _Bench:
         if (name := repr((shape_of_code(cell), fixed))) not in self._programs:
             self._programs[name] = cell.build_program(order.numbers)
         cell.adopt(self._programs[name], order.numbers)
-        here = digests_of(cell) | _versions()
-        if different := [
-            key for key, value in (order.digests | order.versions).items() if here.get(key) != value
-        ]:
+        here = digests_of(cell) | VERSIONS
+        if different := differences(order.digests | order.versions, here):
             raise ValueError(
-                f"a worker has another version of {', '.join(different)} than this run began with"
+                f"a worker has another version of {listed(different)} than this run began with. A value that "
+                "differs at each import, such as a time or an unseeded generator, belongs inside a function"
             )
         return cell
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import errno
 import os
 import shutil
 import tempfile
@@ -15,14 +16,14 @@ from jaxel.studies.storage.manifest import FILE, Manifest, read_manifest
 from jaxel.studies.storage.shards import PATTERN, Shard, find_shards, tiling, write_atomically
 
 SUMMARIES = ("summary.csv", "summary.md", "summary.tex", "report.html")
+EARLIER = "earlier"
 
-_EARLIER = "earlier"
 _ABANDONED_AFTER = 3600  # Seconds. A younger partial file may be another run's.
 
 
 def stored_shards(folder: Path, manifest: Manifest, earlier_too: bool = False) -> list[list[Shard]]:
     """For each cell, in order."""
-    patterns = [PATTERN, f"{_EARLIER}/[0-9]*/{PATTERN}"] if earlier_too else [PATTERN]
+    patterns = [PATTERN, f"{EARLIER}/[0-9]*/{PATTERN}"] if earlier_too else [PATTERN]
     found = find_shards(path for pattern in patterns for path in sorted(folder.glob(pattern)))
     return [tiling(found.get(cell.id, []), cell.replications) for cell in manifest.cells]
 
@@ -38,7 +39,7 @@ def _duplicate(source: Path, target: Path) -> None:
 
 def _archive(folder: Path, files: list[Path]) -> Path:
     """A copy that `jaxel.load` opens by itself. It has its name only once it is whole."""
-    (earlier := folder / _EARLIER).mkdir(exist_ok=True)
+    (earlier := folder / EARLIER).mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=earlier) as scratch:
         (copy := Path(scratch, "copy")).mkdir()
         for path in files:
@@ -46,9 +47,23 @@ def _archive(folder: Path, files: list[Path]) -> Path:
         return copy.rename(earlier / f"{datetime.datetime.now(datetime.UTC):%Y%m%d-%H%M%S.%f}")
 
 
+def _has_locks(folder: Path) -> bool:
+    with contextlib.suppress(ImportError), (folder / "probe").open("a+") as probe:
+        import fcntl  # Windows has other locks.
+
+        try:
+            fcntl.flock(probe, fcntl.LOCK_SH)
+        except OSError as error:
+            return error.errno != errno.ENOSYS
+    return True
+
+
 def _lock(folder: Path, name: str) -> filelock.BaseFileLock:
-    (folder / ".locks").mkdir(parents=True, exist_ok=True)
-    return filelock.FileLock(folder / ".locks" / name)
+    (locks := folder / ".locks").mkdir(parents=True, exist_ok=True)
+    if _has_locks(locks):
+        return filelock.FileLock(locks / name)
+    # Here a file's existence is the lock. True locks leave their files behind, so it needs another name.
+    return filelock.SoftFileLock(locks / f"{name}.held")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`manifest.json`: all that is needed to read a study's shards, without its config or its code."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from jaxel.studies.storage.columns import Column, Pair
 from jaxel.studies.storage.shards import FORMAT_VERSION, write_text
 
 FILE = "manifest.json"
+
+_MOST_LISTED = 6
 
 
 class AnalysisRecord(msgspec.Struct):
@@ -40,7 +43,7 @@ class Manifest(msgspec.Struct):
     versions: dict[str, str]
     device: str
     digests: dict[str, str]
-    """Of the user's code and files."""
+    """Of the user's code, the values that it holds, and files."""
     cells: list[CellRecord]
     notes: list[str] = []
 
@@ -54,8 +57,25 @@ class Manifest(msgspec.Struct):
         )
         return mine == theirs
 
+    def changes_since(self, old: "Manifest") -> list[str]:
+        """What may have made the old results unusable."""
+        versions = [name for name in differences(old.versions, self.versions) if name != "python"]
+        config = ["the config"] * (self.config != old.config)
+        return [*config, *versions, *differences(old.digests, self.digests)]
+
     def write(self, folder: Path) -> None:
         write_text(folder / FILE, msgspec.json.format(msgspec.json.encode(self)).decode())
+
+
+def differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """The names that both have, with different values."""
+    return [name for name in new if old.get(name, new[name]) != new[name]]
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (
+        len(names) > _MOST_LISTED
+    )
 
 
 def read_manifest(folder: Path) -> Manifest | None:
