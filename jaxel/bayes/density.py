@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxel.bayes.box import Box
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Augmentation, Method, as_method
 from jaxel.models.model import Model
+from jaxel.numerics.bounds import Box
 from jaxel.runtime.status import UNDECIDED, Status
 
 NEEDS_CARE = 1e300

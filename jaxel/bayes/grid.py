@@ -20,6 +20,7 @@ from jaxel.bayes.start import Start, find_start, prepared
 from jaxel.dual.methods import Method, as_method
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model, check_is_model
+from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
 from jaxel.runtime.batches import if_needed
 from jaxel.runtime.checks import check_level
@@ -137,15 +138,10 @@ def _edges_around(modes: Scouts, ends: Float[Array, " 2"], panels: int) -> Float
         own = jnp.arctan(offsets / _MODE_WIDTH).sum(1, where=modes.log_density > -jnp.inf) / jnp.pi
         return own + edges / (last - first)
 
-    def halve(_: int, brackets: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (brackets[0] + brackets[1]) / 2
-        short = shares_below(middle) < wanted
-        return jnp.where(short, middle, brackets[0]), jnp.where(short, brackets[1], middle)
-
     least, most = shares_below(jnp.stack([first, last]))
     wanted = jnp.linspace(least, most, panels + 1)
-    brackets = jnp.full_like(wanted, first), jnp.full_like(wanted, last)
-    return jax.lax.fori_loop(0, jnp.finfo(ends.dtype).nmant, halve, brackets)[1]
+    bracket = jnp.full_like(wanted, first), jnp.full_like(wanted, last)
+    return bisect(lambda edges: shares_below(edges) < wanted, *bracket, jnp.finfo(ends.dtype).nmant).outside
 
 
 def _edges(start: Start, traced: bool) -> Float[Array, " panels+1"]:

@@ -14,11 +14,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxel.bayes.batch import log_densities, repeat
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.progress import Meter
+from jaxel.numerics.bisection import bisect
 from jaxel.runtime.arrays import choose, product
 from jaxel.runtime.precision import is_traced
 
 _AMIS_DF = 3
 CHAIN_DF = 6
+_LOWEST_LOG_POWER, _POWER_HALVINGS = -20, 12  # Of the search for a power that tempers the weights.
 
 
 class StudentProposal(NamedTuple):
@@ -82,13 +84,12 @@ class Weighted(NamedTuple):
         """The mean, the covariance and their ESS. If few points carry the weight, it is first tempered."""
         wanted = jnp.minimum(least_ess(self.z.shape[1]), jnp.isfinite(self.log_weights).sum() / 2)
 
-        def halve(_: int, log_powers: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (log_powers[0] + log_powers[1]) / 2
-            enough = effective_size(jnp.exp(middle) * self.log_weights) >= wanted
-            return choose(enough, (middle, log_powers[1]), (log_powers[0], middle))
+        def leaves_enough(log_power: Array) -> Array:
+            return effective_size(jnp.exp(log_power) * self.log_weights) >= wanted
 
         zero = jnp.zeros((), self.z.dtype)
-        tempered = jnp.exp(lax.fori_loop(0, 12, halve, (zero - 20, zero))[0]) * self.log_weights
+        log_power = bisect(leaves_enough, zero + _LOWEST_LOG_POWER, zero, _POWER_HALVINGS).inside
+        tempered = jnp.exp(log_power) * self.log_weights
         shares = jax.nn.softmax(tempered)
         mean = product(shares, self.z)
         return mean, product((self.z - mean).T * shares, self.z - mean), effective_size(tempered)

@@ -19,11 +19,14 @@ from jaxel.bayes.ties import TieCells, shares_below
 from jaxel.models.data import as_vector
 from jaxel.models.model import Model
 from jaxel.models.quantile_regression import QuantileMoments
+from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
+from jaxel.runtime.arrays import on_host
 from jaxel.runtime.checks import check_level, check_row_multipliers, suggestion
 
 _NODES, _SHARES = np.polynomial.legendre.leggauss(24)
 _SMALLEST_DIFFERENCE = 1e-7  # Relative to the cdf. Below this, too few of its digits are left.
+_HALVINGS = 45
 _SIDES = ("two-sided", "greater", "less")
 
 
@@ -172,10 +175,8 @@ class QuantilePosterior:
             raise ValueError(f"probability must be between 0 and 1, not {probability}")
         k = np.searchsorted(self.masses.cumsum()[:-1], probability)
         lower, upper = self._mass.clip(self.edges[k]), self._mass.clip(self.edges[k + 1])
-        for _ in range(45):
-            short = self.cdf(middle := (lower + upper) / 2) < probability
-            lower, upper = np.where(short, middle, lower), np.where(short, upper, middle)
-        return ((lower + upper) / 2)[()]
+        with on_host():
+            return bisect(lambda t: self.cdf(t) < probability, lower, upper, _HALVINGS).middle
 
     def interval(self, level: float = 0.95) -> Float[np.ndarray, " 2"]:
         """The central credible interval. For tied data, it holds the value of each cell that it enters."""

@@ -9,7 +9,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxel.bayes.box import Box, ShearedBox
 from jaxel.bayes.density import NEEDS_CARE, StandardPosterior
 from jaxel.bayes.prior import Prior
 from jaxel.bayes.ties import with_cells
@@ -20,6 +19,8 @@ from jaxel.models.group_means import combination, has_group_means, reparametrise
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model
 from jaxel.models.smoothing import smoothed_estimate
+from jaxel.numerics.bfgs import updated_inverse
+from jaxel.numerics.bounds import Box, ShearedBox
 from jaxel.runtime.precision import is_traced
 
 _MAX_ROUNDS = 200
@@ -111,13 +112,6 @@ def _first_guess(model: Model, prior: Prior, method: Method, careful: bool) -> S
     return Start(target, pull, identity, prior_root.T @ prior_root, estimate, exists.all(), None)  # type: ignore[arg-type]
 
 
-def _bfgs_update(covariance: Array, move: Array, gradient_fall: Array) -> Array:
-    curvature = move @ gradient_fall
-    projection = jnp.eye(len(move), dtype=move.dtype) - jnp.outer(move, gradient_fall) / curvature
-    updated = projection @ covariance @ projection.T + jnp.outer(move, move) / curvature
-    return jnp.where((curvature > 0) & jnp.isfinite(updated).all(), updated, covariance)
-
-
 def _search(target: StandardPosterior, key: PRNGKeyArray) -> _Search:
     """Each round tries a batch of points: at random until one is feasible, then uphill, and lastly
     around the mode. One loop does all three so that the solver is compiled once."""
@@ -143,7 +137,7 @@ def _search(target: StandardPosterior, key: PRNGKeyArray) -> _Search:
         better = ~now.at_mode & (top.logdensity > now.best.logdensity)
         best = jax.tree.map(functools.partial(jnp.where, better), top, now.best)
         move, fall = best.position - now.best.position, now.best.logdensity_grad - best.logdensity_grad
-        covariance = _bfgs_update(now.covariance, move * feasible, fall)
+        covariance = updated_inverse(now.covariance, move * feasible, fall)
         at_mode = (feasible & (best.logdensity - now.best.logdensity < 1e-4)) | (now.rounds >= _MAX_ROUNDS)
         return _Search(best, covariance, tried, at_mode, now.at_mode, now.rounds + 1)
 

@@ -13,6 +13,7 @@ from jax import lax
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, PRNGKeyArray
 
+from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
 from jaxel.weighted import bessel
 from jaxel.weighted.family import (
@@ -37,6 +38,8 @@ from jaxel.weighted.likelihood import AT_THE_GRIDS_END
 from jaxel.weighted.optimise import maximise
 
 _SHAPES = np.geomspace(0.1, 4, 24)
+_LOG_OFFSETS = -192, 64  # The mode's offset from the location is sought between these.
+_OFFSET_HALVINGS = 60
 _STRONGEST_GRADING = 10
 _CELLS_NEAR_THE_SPIKE = 4
 
@@ -176,14 +179,13 @@ class GeneralizedLaplace(Family):
             lower, upper = (bessel.log_scaled_bessel_k(v, log_t + jnp.log(speed)) for v in (order - 1, order))
             return upper - lower + jnp.log(skew_squared / speed)
 
-        def bisect(function: Callable, start: Array) -> Array:
-            def halve(step: Array, middle: Array) -> Array:
-                return middle + jnp.sign(function(middle)) * (64 * 0.5**step).astype(x.dtype)
-
-            return lax.fori_loop(0, jnp.where(moves, 60, 0), halve, start)
+        def root(function: Callable, zero: Array) -> Array:
+            lowest, highest = (zero + end for end in _LOG_OFFSETS)
+            halvings = jnp.where(moves, _OFFSET_HALVINGS, 0)
+            return bisect(lambda log_t: function(log_t) > 0, lowest, highest, halvings).middle
 
         log_t = lax.custom_root(
-            slope, jnp.full((), -64, x.dtype), bisect, lambda linear, y: y / linear(jnp.ones_like(y))
+            slope, jnp.zeros((), x.dtype), root, lambda linear, y: y / linear(jnp.ones_like(y))
         )
         return jnp.where(moves, jnp.exp(log_t), 0)
 

@@ -9,6 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxel.numerics.bisection import bisect
+from jaxel.numerics.bounds import Box
+
 _BISECTIONS = 100
 _CLIMBS = 20
 _STEP_LENGTHS = np.array([0, 1, 4, 16, 1 / 2, 1 / 4, 1 / 16, 1 / 256])
@@ -22,10 +25,10 @@ class Coordinates(NamedTuple):
 
     def free(self, candidates: Float[Array, "m *shape"]) -> Float[Array, "m p"]:
         flat = candidates.reshape(len(candidates), -1)
-        return jnp.where(self.positive, jnp.log(jnp.where(self.positive, flat, 1)), flat)
+        return Box.positive(self.positive, flat.dtype).unconstrain(flat)
 
     def natural(self, free: Float[Array, "*m p"]) -> Array:
-        flat = jnp.where(self.positive, jnp.exp(jnp.where(self.positive, free, 0)), free)
+        flat = Box.positive(self.positive, free.dtype).constrain(free)[0]
         return flat.reshape(free.shape[:-1] + self.shape)
 
 
@@ -61,14 +64,12 @@ def maximise_scalar(
 
     top = grid[jax.vmap(height)(grid).argmax()]
 
-    def bisect(step: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = ends[0] / 2 + ends[1] / 2
-        value, slope = lax.stop_gradient(jax.value_and_grad(objective)(middle))
-        rising = jnp.where((value > -jnp.inf) & ~jnp.isnan(slope), slope > 0, middle < top)
-        return jnp.where(rising, middle, ends[0]), jnp.where(rising, ends[1], middle)
+    def is_rising(theta: Array) -> Array:
+        value, slope = lax.stop_gradient(jax.value_and_grad(objective)(theta))
+        return jnp.where((value > -jnp.inf) & ~jnp.isnan(slope), slope > 0, theta < top)
 
     neighbours = jnp.where(grid < top, grid, grid[0]).max(), jnp.where(grid > top, grid, grid[-1]).min()
-    ends = jnp.stack(lax.fori_loop(0, _BISECTIONS, bisect, neighbours))
+    ends = jnp.stack(bisect(is_rising, *neighbours, _BISECTIONS))
     found, guess = (points[jax.vmap(height)(points).argmax()] for points in (ends, guesses))
     keeps_guess = (height(guess) >= height(found)) & ((guess == top) | (height(guess) == jnp.inf))
     keeps_guess &= (abs(guess - found) <= 4 * jnp.finfo(guess.dtype).eps * abs(guess)) | (
