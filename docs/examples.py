@@ -1,9 +1,11 @@
-"""Reads the manual's examples. As a script it redraws their pictures: `python docs/examples.py [PAGE...]`.
+"""Reads the manual's examples. `python docs/examples.py [PAGE...]` renews their text and pictures.
 
 A page's Python examples run in order and share their names. Below an example may come the text that it
 prints, and then the picture that it draws.
 """
 
+import contextlib
+import io
 import re
 import sys
 from pathlib import Path
@@ -48,15 +50,21 @@ def run(example: Example, names: dict) -> Image.Image | None:
         pyplot.close("all")
 
 
-def redraw(page: Path) -> None:
+def renew(page: Path) -> None:
     names: dict = {}
+    text = page.read_text("utf-8")
     for example in read(page):
-        if (image := run(example, names)) is not None and example.picture is not None:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            image = run(example, names)
+        before = f"{example.code}```\n\n```text\n"
+        text = text.replace(f"{before}{example.printed}```", f"{before}{output.getvalue()}```")
+        if image is not None and example.picture is not None:
             example.picture.parent.mkdir(exist_ok=True)
             palette = image.quantize(_COLOURS, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
             palette.save(example.picture, optimize=True)
+    page.write_text(text, "utf-8")
 
 
 if __name__ == "__main__":
     for page in map(Path, sys.argv[1:] or PAGES):
-        redraw(page)
+        renew(page)

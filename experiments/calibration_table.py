@@ -36,9 +36,12 @@ def main(results: Path) -> None:
     print("| design | size: default | χ² | standard | power: default | standard | the standard test |")
     print("| --- " * 7 + "|")
     for name in ORDER:
-        summary = jaxel.load(results / name).summary.set_index(["case", "data.effect", "analysis"])
+        summary = jaxel.load(results / name).summary
+        # Where several coefficients are tested, the design is about their joint test.
+        joint_last = summary.sort_values("parameter", key=lambda names: names == "joint")
+        percent = 100 * joint_last.groupby(["case", "data.effect", "analysis"])["value"].last()
         for case in tomllib.loads((CONFIGS / f"{name}.toml").read_text("utf-8"))["grid"]["case"]:
-            rates = 100 * summary.loc[case["name"]]["value"]
+            rates = percent[case["name"]]
             cells = [f"{rates[0, test]:.1f}" for test in ("auto", "chi2", "standard")]
             cells += [f"{rates[1, test]:.0f}" for test in ("auto", "standard")]
             standard = STANDARD[case["analysis"]["standard"]["function"].removeprefix("standard:")]

@@ -42,7 +42,8 @@ def test_size_and_power(path, name, write_config, tmp_path, monkeypatch):
     modules = {f"{module.stem}_py": module.read_text("utf-8") for module in CONFIGS.glob("*.py")}
     summary = jaxel.run(write_config(text, **modules), tmp_path / "out", quick=True)
     assert summary["failures"].max() <= 10
-    rate, error = (summary.set_index(["data.effect", "analysis"])[column] for column in ("value", "mcse"))
+    joint_last = summary.sort_values("parameter", key=lambda names: names == "joint")
+    rate, error = (joint_last.groupby(["data.effect", "analysis"])[name].last() for name in ("value", "mcse"))
     assert rate[0, "auto"] <= 0.075 + 2 * error[0, "auto"]
     if name in QUICK:
         assert rate[0, "chi2"] > rate[0, "auto"] + 0.02

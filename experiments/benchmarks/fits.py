@@ -1,4 +1,7 @@
-"""The frequentist and nonparametric jobs. Those without a peer in Python are skipped if R is missing."""
+"""The frequentist and nonparametric jobs. Those without a peer in Python are skipped if R is missing.
+
+The peers refer their statistics to chi-square, so jaxel does too. calibration.py times the default.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,6 +17,8 @@ from timing import Row, Timing, checked, measure
 import jaxel
 from jaxel import models, npmle
 
+_chi2_fit = functools.partial(jaxel.fit, calibration="chi2")
+
 
 def _against_r(workload: str, job: str, values: np.ndarray, ours: list[Timing], rtol: float) -> Iterator[Row]:
     if theirs := peers.in_r(job, values):
@@ -27,7 +32,7 @@ def mean_interval(rng: np.random.Generator, n: int) -> Iterator[Row]:
     theirs = [measure("statsmodels", lambda: DescStat(x).ci_mean()[0]), *peers.in_r("mean", x[:, None])]
 
     def interval(x: np.ndarray) -> np.ndarray:
-        return jaxel.fit(models.mean(x)).confint("mean")
+        return _chi2_fit(models.mean(x)).confint("mean")
 
     batched = jax.jit(jax.vmap(interval))
     for ours in [
@@ -57,10 +62,10 @@ def six_tests(rng: np.random.Generator) -> Iterator[Row]:
         frame = _regression_table(rng, 1000, False, size)
 
         def together(frame: pd.DataFrame = frame) -> np.ndarray:
-            return jaxel.fit(models.regression("y ~ .", frame)).p_values()
+            return _chi2_fit(models.regression("y ~ .", frame)).p_values()
 
         def one_by_one(frame: pd.DataFrame = frame) -> list[float]:
-            fit = jaxel.fit(models.regression("y ~ .", frame))
+            fit = _chi2_fit(models.regression("y ~ .", frame))
             return [fit.test({name: 0}).p_value for name in fit.names]
 
         timings = measure("p_values", together), measure("six calls of test", one_by_one)
@@ -75,10 +80,10 @@ def _residual_moments(beta: jax.Array, row: jax.Array) -> jax.Array:
 def six_intervals(rng: np.random.Generator, n: int, logistic: bool) -> Iterator[Row]:
     """The fit is left out of both sides. The answer checked is the first interval's length."""
     frame = _regression_table(rng, n, logistic, 2)
-    fits = {"eager": jaxel.fit(models.regression("y ~ .", frame, "binomial" if logistic else "gaussian"))}
+    fits = {"eager": _chi2_fit(models.regression("y ~ .", frame, "binomial" if logistic else "gaussian"))}
     if not logistic:
         rows = np.insert(frame.to_numpy(), 1, 1, axis=1)
-        fits["own Model"] = jaxel.fit(jaxel.Model(_residual_moments, rows, np.zeros(6)))
+        fits["own Model"] = _chi2_fit(jaxel.Model(_residual_moments, rows, np.zeros(6)))
     ours = [measure(route, lambda fit=fit: np.ptp(fit.confint()[0])) for route, fit in fits.items()]
     job, label = ("logistic", "logistic") if logistic else ("linear", "regression")
     yield from _against_r(f"{label} {n}×6, six intervals", job, frame.to_numpy(), ours, 1e-2)
@@ -94,7 +99,7 @@ def instruments(rng: np.random.Generator) -> Iterator[Row]:
     frame = pd.DataFrame(np.c_[1 + x @ [1, -1] + errors, x, z], columns=list("yabvwxzu"))
 
     def fit() -> jaxel.Fit:
-        return jaxel.fit(models.iv("y ~ [a + b ~ v + w + x + z + u]", frame))
+        return _chi2_fit(models.iv("y ~ [a + b ~ v + w + x + z + u]", frame))
 
     yield from _against_r(
         "IV fit, n = 1000", "iv", frame.to_numpy(), [measure("eager", lambda: fit().params[1])], 1e-3
@@ -129,7 +134,7 @@ def censored(rng: np.random.Generator) -> Iterator[Row]:
     time, event = _lifetimes(rng, 1000)
     null = jaxel.fit(npmle.censored_mean(time, event)).params[0] + event.sum() ** -0.5
     ours = [
-        measure("fit, test", lambda: jaxel.fit(npmle.censored_mean(time, event)).test(null).statistic),
+        measure("fit, test", lambda: _chi2_fit(npmle.censored_mean(time, event)).test(null).statistic),
         measure("log_ratio", lambda: -2 * npmle.censored_mean(time, event).log_ratio(null)),
     ]
     yield from _against_r(

@@ -75,9 +75,12 @@ FEATURES = {
     "solve, ETEL": Feature(_solve("etel"), routes="eager vmap"),
     "solve, adjusted": Feature(_solve("adjusted")),
     "solve, regularized": Feature(_solve("regularized")),
-    "mean, interval": Feature(
-        lambda d: fit(models.mean(d["x"])).confint("mean")[1], lambda d: DescStat(d["x"]).ci_mean()[1], ALL
+    "mean, interval by chi-square": Feature(
+        lambda d: fit(models.mean(d["x"]), calibration="chi2").confint("mean")[1],
+        lambda d: DescStat(d["x"]).ci_mean()[1],
+        ALL,
     ),
+    "mean, default interval": Feature(lambda d: fit(models.mean(d["x"])).confint("mean")[1], routes=ALL),
     "mean, bootstrap test": Feature(
         lambda d: fit(models.mean(d["z"])).test(3, calibration="bootstrap").p_value
     ),

@@ -8,7 +8,8 @@ from typing import Any
 class Status(enum.IntEnum):
     """How a computation ended. Results hold these as integers, so that they survive `vmap`.
 
-    `CONVERGED` and `INFEASIBLE` are answers. The rest are failures, and their numbers are NaN.
+    `CONVERGED` and `INFEASIBLE` are answers. With `NO_VARIATION` and `TIED` there is an estimate, but the
+    data cannot test it. The rest are failures, and their numbers are NaN.
     """
 
     CONVERGED = 0
