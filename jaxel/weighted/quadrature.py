@@ -78,7 +78,7 @@ def adaptive_grid(
         found = jnp.where(usable, new, jnp.inf), jnp.where(usable & jnp.isfinite(heights), heights, -jnp.inf)
         nodes, heights = (
             lax.dynamic_update_slice(old, more, [grid.rounds * NODES_PER_ROUND])
-            for old, more in zip(search[:2], found, strict=True)
+            for old, more in zip(grid[:2], found, strict=True)
         )
         order = jnp.argsort(nodes, stable=False)
         return _Grid(nodes[order], heights[order], grid.rounds + 1)
