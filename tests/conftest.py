@@ -39,6 +39,16 @@ def _unoptimised_where_the_data_are_small(request):
     jax.config.update("jax_disable_most_optimizations", HURRIED and small)
 
 
+@pytest.fixture(autouse=True)
+def _room_for_compiled_code():
+    """The library releases only its own code, and the tests compile much besides."""
+    from jaxel.runtime import mappings
+
+    if mappings.share_in_use() > mappings.CROWDED - 0.1:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture
 def x64():
     """For tests that trace in float64. All others run with JAX's default, as most users do."""

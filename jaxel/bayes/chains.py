@@ -21,7 +21,8 @@ from jaxel.bayes.progress import Meter
 from jaxel.bayes.start import Start
 from jaxel.models.model import Model
 from jaxel.runtime.arrays import choose, product
-from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, must_run_alone, num_workers
+from jaxel.runtime.compat import must_run_alone
+from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, num_workers
 from jaxel.runtime.precision import AnyArray, is_traced
 
 _RUN = 100  # Transitions in a compiled call.

@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 from jaxel.dual.methods import Method
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.runtime.batches import over_batch
-from jaxel.runtime.cores import ONE_CORE, default_platform, in_threads, num_workers
+from jaxel.runtime.cores import ONE_CORE, default_platform, num_workers
+from jaxel.runtime.execute import Effort, each_until_decided, in_chunks
 from jaxel.runtime.padding import padded_size, scratch
-from jaxel.runtime.status import UNDECIDED
 
 _CPU_PIECE = 2**20  # Entries of g in a call: enough to hide its cost, few enough to stay in the cache.
 _ACCELERATOR_PIECE = 2**25
@@ -31,18 +31,18 @@ _Arrays = tuple[Any, Any, Any]
 
 
 def _solve_piece(
-    g: Array, counts: Array | None, support: Array | None, num_rows: int, method: Method, careful: bool
+    g: Array, counts: Array | None, support: Array | None, num_rows: int, method: Method, effort: Effort
 ) -> Float[Array, "problems fields"]:
     """An argument without a batch axis is shared. One table comes back, since each output has a cost."""
 
     def fields(g: Array, counts: Array | None, support: Array | None) -> Array:
-        root = find_root(Problem(g, counts, num_rows, support), method, careful)
+        root = find_root(Problem(g, counts, num_rows, support), method, effort == Effort.FULL)
         return jnp.hstack([root.log_ratio, root.rank, root.status, root.multiplier], dtype=g.dtype)
 
     return jnp.atleast_2d(over_batch(fields, [g, counts, support], _RANKS))
 
 
-_jit = functools.partial(jax.jit, static_argnames=["method", "careful"])
+_jit = functools.partial(jax.jit, static_argnames=["method", "effort"])
 _solve_only_piece = _jit(_solve_piece)
 _solve_one_of_many = _jit(_solve_piece, compiler_options=ONE_CORE)
 
@@ -71,7 +71,7 @@ def _piece_size(problems: int, entries_each: int) -> int:
     )
 
 
-def _solve_table(arrays: _Arrays, method: Method, careful: bool) -> np.ndarray:
+def _solve_table(arrays: _Arrays, method: Method, effort: Effort) -> np.ndarray:
     """Each array has one batch axis, which has length 1 if the array is shared."""
     g, counts, support = arrays
     (n, q), support_rows = g.shape[1:], 0 if support is None else padded_size(support.shape[1])
@@ -83,13 +83,11 @@ def _solve_table(arrays: _Arrays, method: Method, careful: bool) -> np.ndarray:
     def solve_from(start: int) -> np.ndarray:
         with _staged(g, start, piece, rows) as g_piece, _staged(counts, start, piece, rows) as counts_piece:
             if support is None:
-                return np.asarray(solve_piece(g_piece, counts_piece, None, n, method, careful))
+                return np.asarray(solve_piece(g_piece, counts_piece, None, n, method, effort))
             with _staged(support, start, piece, support_rows) as support_piece:
-                return np.asarray(solve_piece(g_piece, counts_piece, support_piece, n, method, careful))
+                return np.asarray(solve_piece(g_piece, counts_piece, support_piece, n, method, effort))
 
-    if problems <= piece:
-        return solve_from(0)[:problems].copy()
-    return np.concatenate(list(in_threads(solve_from, range(0, problems, piece))))[:problems]
+    return solve_from(0)[:problems].copy() if problems <= piece else in_chunks(solve_from, problems, piece)
 
 
 def _each(function: Callable[[np.ndarray, int], Any], arrays: _Arrays) -> Any:
@@ -105,11 +103,11 @@ def _solve_broadcast(arrays: _Arrays, shape: tuple[int, ...], method: Method) ->
         parts = (jax.tree.map(operator.itemgetter(i), views) for i in range(shape[0]))
         return np.concatenate([_solve_broadcast(part, shape[1:], method) for part in parts])
     arrays = _each(lambda x, rank: x.reshape(-1, *x.shape[-rank:]), arrays)
-    table = _solve_table(arrays, method, careful=False)
-    if (undecided := table[:, 2] == UNDECIDED).any():
-        arrays = jax.tree.map(lambda x: x if len(x) == 1 else x[undecided], arrays)
-        table[undecided] = _solve_table(arrays, method, careful=True)
-    return table
+
+    def attempt(effort: Effort, problems: Any) -> np.ndarray:
+        return _solve_table(_each(lambda x, _: x if len(x) == 1 else x[problems], arrays), method, effort)
+
+    return each_until_decided(attempt, status=lambda table: table[:, 2])
 
 
 def _first_axis(values: np.ndarray, shape: tuple[int, ...], problem_rank: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from jaxel.dual.columns import Vectors
 from jaxel.dual.divergences import EL, ET, ETEL, Divergence
 from jaxel.dual.newton import Progress, iterate
 from jaxel.dual.schedule import Batch
+from jaxel.runtime.compat import HAS_GPU_KERNELS
 from jaxel.runtime.status import RUNNING
 
 _THREADS = 128
@@ -26,7 +27,7 @@ def kernel_serves(batch: Batch, divergence: Divergence) -> bool:
     n, q = batch.g.shape[-2:]
     capabilities = [float(getattr(device, "compute_capability", _HOPPER)) for device in jax.local_devices()]
     return (
-        jax.__version_info__ >= (0, 11)
+        HAS_GPU_KERNELS
         and all(_HOPPER <= capability < 11 for capability in capabilities)
         and batch.counts is None
         and type(divergence) in (EL, ET, ETEL)  # Others use functions that the kernel language lacks.

@@ -11,6 +11,7 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
 from jaxel.dual.rows import Flag, PerProblem, PerRow, Rows, relative_pivot
+from jaxel.runtime.compat import VECTORISES_PRODUCTS
 from jaxel.runtime.reductions import reduce_together
 
 
@@ -25,7 +26,7 @@ def _sum_rows(terms: Float[Array, "*leading n"]) -> Float[Array, "*leading"]:
 
 
 def _for_each(function: Callable, matrices: Array, *others: Array) -> Array:
-    """A library routine, one problem at a time on CPU: see `runtime.cores.must_run_alone`."""
+    """A library routine, one problem at a time on CPU: see `runtime.compat.must_run_alone`."""
     if matrices.ndim == 2:
         return function(matrices, *others)
     return lax.platform_dependent(
@@ -76,10 +77,10 @@ class Matrix(Rows):
             system = jnp.matmul(curved, self.g, precision="highest")
             return _for_each(functools.partial(lax.linalg.cholesky, symmetrize_input=False), system)
 
-        if jax.__version_info__ >= (0, 12):  # Its products with a vector are not vectorised along rows.
-            moments = _sum_rows(self.columns * self.counted(weight)[..., None, :])
-        else:
+        if VECTORISES_PRODUCTS:
             moments = self.moments(weight)
+        else:
+            moments = _sum_rows(self.columns * self.counted(weight)[..., None, :])
         return [moments, lax.cond(reuse, lambda: factor, factorise)]
 
     @staticmethod

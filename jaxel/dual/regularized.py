@@ -41,7 +41,7 @@ class Regularized(ETEL):
                 raise ValueError(f"{name} must be a positive number, not {value}")
 
 
-class Mixture(NamedTuple):
+class RowsAndNormal(NamedTuple):
     """The rows, about their mean, and the normal, whose covariance is `root' diag(root_weights) root`."""
 
     mean: Float[Array, " q"]
@@ -52,7 +52,7 @@ class Mixture(NamedTuple):
     tau: Float[Array, ""]
 
     @classmethod
-    def of(cls, method: Regularized, mean: Array, centred: Array, counts: Array) -> "Mixture":
+    def of(cls, method: Regularized, mean: Array, centred: Array, counts: Array) -> "RowsAndNormal":
         size = counts.sum()
         tau = jnp.log(size) if method.tau is None else jnp.full_like(size, method.tau)
         if method.variance is None:
@@ -96,7 +96,7 @@ class Mixture(NamedTuple):
         return own - self.counts.sum() * self.log_mean(multiplier)
 
 
-def tilt(mixture: Mixture) -> tuple[Float[Array, " q"], Array]:
+def tilt(mixture: RowsAndNormal) -> tuple[Float[Array, " q"], Array]:
     """λ, by Newton's method with step halving, and whether it converged."""
     frozen = lax.stop_gradient(mixture)
     tolerance, eps = step_tolerance(mixture.mean.dtype) ** 2, float(jnp.finfo(mixture.mean.dtype).eps)

@@ -13,7 +13,7 @@ from jaxel.dual.host import solve_in_numpy
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.methods import Method
 from jaxel.dual.primitive import find_multiplier
-from jaxel.dual.regularized import Mixture, Regularized, tilt
+from jaxel.dual.regularized import Regularized, RowsAndNormal, tilt
 from jaxel.dual.support import Masses, solve_for_masses
 from jaxel.runtime.arrays import choose, is_on_host, product, stop_gradient, xp
 from jaxel.runtime.status import RUNNING, UNDECIDED, Status, first_verdict
@@ -129,7 +129,7 @@ def _solve_without_hull(problem: Problem, method: Euclidean | Regularized) -> Ro
         return Root(
             -size * distance / 2, slopes / (1 + distance), rank, first_verdict(findings, Status.CONVERGED)
         )
-    mixture = Mixture.of(method, mean, centred, counts)
+    mixture = RowsAndNormal.of(method, mean, centred, counts)
     multiplier, converged = tilt(mixture)
     findings = [*(findings if method.variance is None else findings[:1]), (~converged, Status.MAX_STEPS)]
     return Root(

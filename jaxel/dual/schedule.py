@@ -17,6 +17,7 @@ from jaxel.dual.divergences import Divergence
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.newton import Progress, iterate
 from jaxel.dual.rows import Rows
+from jaxel.runtime.compat import LAUNCHES_EACH_OPERATION
 from jaxel.runtime.status import RUNNING, UNDECIDED
 
 Results = TypeVar("Results")
@@ -37,8 +38,7 @@ class Budget(NamedTuple):
     """With fewer problems side by side than this, vectorising along one problem's rows is faster."""
 
 
-# Before JAX 0.12 each operation in a loop is launched separately, so it pays sooner to share the launches.
-CPU = Budget(2**15, 2**11, most_problems=120, fewest_lanes=40 if jax.__version_info__ >= (0, 12) else 8)
+CPU = Budget(2**15, 2**11, most_problems=120, fewest_lanes=8 if LAUNCHES_EACH_OPERATION else 40)
 ACCELERATOR = Budget(2**26, 2**22, most_problems=2**20, fewest_lanes=1)
 
 

@@ -17,7 +17,8 @@ from jaxtyping import PyTree
 
 from jaxel.runtime.arrays import in_jax, is_on_host, on_host
 from jaxel.runtime.checks import suggestion
-from jaxel.runtime.cores import ONE_CORE, QUICK_COMPILING, in_this_scope, must_run_alone
+from jaxel.runtime.compat import QUICK_COMPILING, must_run_alone
+from jaxel.runtime.cores import ONE_CORE, in_this_scope
 from jaxel.runtime.packing import Packed
 
 Core = TypeVar("Core", bound=Callable)

@@ -16,7 +16,7 @@ import numpy as np
 from jaxel.runtime import precision
 from jaxel.runtime.compiling import Call, prepare_for_threads, run_now
 from jaxel.runtime.cores import in_threads, num_workers
-from jaxel.runtime.padding import padded_size
+from jaxel.runtime.padding import padded_chunk, padded_size
 from jaxel.runtime.status import UNDECIDED
 
 Result = TypeVar("Result")
@@ -164,7 +164,7 @@ def run_many(core: Callable, arguments: tuple, most: int | None = None, **settin
         size = max(1, min(padded_size(count), most or 2**31, _ENTRIES_AT_ONCE[effort] // entries))
 
         def chunk(start: int) -> list[np.ndarray]:
-            taken = problems[np.minimum(np.arange(start, start + size), len(problems) - 1)]
+            taken = padded_chunk(problems, start, size)
             return [leaf[taken] if axis == 0 else leaf for leaf, axis in leaves]
 
         return _in_parts(_with_effort(call, effort), chunk, len(problems), size)

@@ -27,6 +27,13 @@ def padded_model_size(size: int) -> int:
     return 2 ** (size - 1).bit_length() if 64 < size <= 512 else padded_size(size)
 
 
+def padded_chunk(values: np.ndarray, start: int, size: int) -> np.ndarray:
+    """`size` rows from `start`. Past the end, the last is repeated."""
+    if start + size <= len(values):
+        return values[start : start + size]
+    return values[np.minimum(np.arange(start, start + size), len(values) - 1)]
+
+
 def _aligned(buffer: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     start = -buffer.ctypes.data % _ALIGNMENT
     return buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)

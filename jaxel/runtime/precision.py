@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from jaxel.runtime.compat import Tracer, eval_context
 from jaxel.runtime.forks import refuse_if_forked
 from jaxel.runtime.limits import check_memory
 from jaxel.runtime.mappings import release_code_if_crowded
@@ -32,7 +33,7 @@ def float64_scope() -> Iterator[None]:
     """Computes at once and in float64, even inside a caller's `jit`. Each thread must enter its own."""
     refuse_if_forked()
     release_code_if_crowded()
-    with jax.enable_x64(True), jax.core.eval_context(), _rank_promotion(), _dtype_promotion():
+    with jax.enable_x64(True), eval_context(), _rank_promotion(), _dtype_promotion():
         yield
 
 
@@ -52,7 +53,7 @@ def _has_leaf(kind: type, trees: PyTree) -> bool:
 
 
 def is_traced(*trees: PyTree) -> bool:
-    return _has_leaf(jax.core.Tracer, trees)
+    return _has_leaf(Tracer, trees)
 
 
 def numpy_for(*trees: PyTree) -> Any:

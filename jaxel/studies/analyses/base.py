@@ -14,6 +14,7 @@ from jaxtyping import Float
 from msgspec import Meta
 
 from jaxel.runtime.checks import suggestion
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.precision import AnyArray, as_numbers, float64_scope, is_traced, numpy_for
 from jaxel.runtime.status import UNDECIDED, Status
 from jaxel.studies.config.settings import Table, Truth, Values, choice
@@ -95,12 +96,12 @@ class Analysis(abc.ABC):
         """Returns the settings, which extend `CommonSettings`."""
 
     @abc.abstractmethod
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
-        """Without `careful`, the status may be `UNDECIDED`; the replication is then run again with it."""
+    def find(self, key: Any, data: Any, effort: Effort) -> Findings:
+        """Below the full effort, the status may be `UNDECIDED`; the replication is then run again."""
 
     def rehearse(self, key: Any, data: Any) -> Findings:
         """Untraced findings of the right shapes, to check the settings before any work."""
-        return self.find(key, data, careful=True)
+        return self.find(key, data, Effort.FULL)
 
     def needs(self, *quantities: str) -> bool:
         return not set(quantities).isdisjoint(self.wanted)

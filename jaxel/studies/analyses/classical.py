@@ -9,6 +9,7 @@ from jaxel.inference.calibration import Fisher
 from jaxel.models.estimate import inverse_root
 from jaxel.models.model import Model
 from jaxel.runtime.arrays import product
+from jaxel.runtime.execute import Effort
 from jaxel.studies.analyses.base import Findings
 from jaxel.studies.analyses.catalogue import ROW_OPTIONS
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel
@@ -78,7 +79,7 @@ class ClassicalAnalysis(OfModel):
             return _least_squares(model.data, self.baseline == "2sls", self.robust)
         return _mean(jnp.asarray(model.data)) if self.model_name == "mean" else _welch(model.data)
 
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
+    def find(self, key: Any, data: Any, effort: Effort) -> Findings:
         target, contrasts = self.target(model := self.model(data))
         params, cov, df = self._estimate(model)
         k = len(target.names)

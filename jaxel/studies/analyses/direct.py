@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxel import bayes, npmle
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.names import entry_names
 from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Reported
 from jaxel.studies.analyses.catalogue import Entry
@@ -105,7 +106,7 @@ class DirectAnalysis(Analysis):
         )
         return settings
 
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
+    def find(self, key: Any, data: Any, effort: Effort) -> Findings:
         return self.entry.build(self, *self.arguments(data, self.entry.columns), **self.extras)
 
     def known_truth(self, target: Reported) -> Any:
@@ -116,4 +117,4 @@ class DirectAnalysis(Analysis):
             return np.quantile(
                 self.selected(population), self.extras.get("quantile", 0.5), method="inverted_cdf"
             )
-        return self.find(None, population, careful=True).quantities["estimate"]
+        return self.find(None, population, Effort.FULL).quantities["estimate"]

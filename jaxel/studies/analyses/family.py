@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxel import families
 from jaxel.inference.calibration import ChiSquare
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import Status
 from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Reported
@@ -94,7 +95,7 @@ class FamilyAnalysis(Analysis):
             tests["covered"] = jnp.where(jnp.isnan(p := p_value(self.truth(target))), jnp.nan, p > self.alpha)
         return tests
 
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
+    def find(self, key: Any, data: Any, effort: Effort) -> Findings:
         x, _ = checked_sample(self.selected(data), self.family)
         target = Reported(parameter_names(self.family, x.shape[1:]))
         if self.method == "weighted":

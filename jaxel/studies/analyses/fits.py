@@ -187,12 +187,10 @@ class FitAnalysis(OfModel):
             statuses.append(found["status"])
         return Findings(target, quantities, worst(statuses), joint)
 
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
+    def find(self, key: Any, data: Any, effort: Effort) -> Findings:
         target, contrasts = self.target(model := self.model(data))
         if is_traced(model):
-            fitted = fit_traced(
-                model, self.method, Effort.FULL if careful else Effort.PLAIN, self.calibration
-            )
+            fitted = fit_traced(model, self.method, effort, self.calibration)
         else:
             fitted = fit(model, self.method, self.calibration)._fitted
         calibration, k = Calibration(self.calibration, self.settings.resamples, key), len(target.names)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxel.models.data import as_rows
 from jaxel.runtime import precision
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.names import entry_names
 from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Reported
 from jaxel.studies.config.settings import Table, parse, refuse_unknown, within
@@ -53,7 +54,7 @@ class FunctionAnalysis(Analysis):
         estimate = self._call(np.zeros(2, np.uint32), population, null=0.0).quantities.get("estimate")
         return None if estimate is None else estimate.squeeze()
 
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
+    def find(self, key: Any, data: Any, effort: Effort) -> Findings:
         return self._call(key, data, self._given_null() if "null" in self._takes else None)
 
     def _call(self, key: Any, data: Any, null: Any) -> Findings:

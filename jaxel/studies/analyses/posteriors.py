@@ -11,6 +11,7 @@ from jaxel import bayes
 from jaxel.bayes.prior import as_prior
 from jaxel.dual.methods import METHODS
 from jaxel.models.model import Model
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT
 from jaxel.studies.analyses.base import Findings, Reported
 from jaxel.studies.analyses.of_model import ModelSettings, OfModel, contrast_value
@@ -159,7 +160,7 @@ class PosteriorAnalysis(OfModel):
             target, quantities, posterior.status, joint, np.asarray(draws) if self.source.is_fixed else None
         )
 
-    def find(self, key: Any, data: Any, careful: bool) -> Findings:
+    def find(self, key: Any, data: Any, effort: Effort) -> Findings:
         self._note_basis(model := self.model(data))
         prior = self._prior_for(model)
         return (

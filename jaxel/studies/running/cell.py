@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from jaxel.models.data import as_rows
 from jaxel.runtime.cores import default_platform
+from jaxel.runtime.execute import Effort
 from jaxel.runtime.limits import check_memory
 from jaxel.runtime.precision import to_numpy
 from jaxel.runtime.status import Status
@@ -168,7 +169,7 @@ class Cell:
 
     def _analyse(self, analysis: Analysis, index: int, data: Any, row: np.ndarray, draws: dict) -> None:
         # Each gets its own copy, since NumPy code may sort or centre its data in place.
-        found = analysis.find(self._keys(index)[ANALYSIS], copy.deepcopy(data), careful=True)
+        found = analysis.find(self._keys(index)[ANALYSIS], copy.deepcopy(data), Effort.FULL)
         numbers = analysis.record(found)
         if list(numbers) != self._untraced_columns[analysis.name]:
             raise ValueError(

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, UInt32
 
+from jaxel.runtime.compat import Tracer
 from jaxel.runtime.precision import to_numpy
 from jaxel.runtime.status import NumericalError
 from jaxel.runtime.text import describe
@@ -86,7 +87,7 @@ class Trial:
         self.has_drawn_settings = bool(drawn_keys(recipe.data))
         with in_data():
             data = with_draws(recipe.data, key)
-            data = data if isinstance(key, jax.core.Tracer) else to_numpy(data)
+            data = data if isinstance(key, Tracer) else to_numpy(data)
         self.analyses: list[Analysis] = []
         with jax.ensure_compile_time_eval():  # Settings that are plain numbers stay so.
             with in_data():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxel.runtime.compat import jax_option
 from jaxel.runtime.cores import default_platform, in_threads, num_workers
 from jaxel.runtime.precision import float64_scope
 from jaxel.studies.running.cell import Cell
@@ -33,7 +34,7 @@ class Task(NamedTuple):
 
 
 def local_devices() -> list[jax.Device]:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax_option("jax_default_device")
     return [chosen] if isinstance(chosen, jax.Device) else jax.local_devices(backend=default_platform())
 
 
@@ -99,7 +100,7 @@ def _in_processes(tasks: Sequence[Task], workers: int) -> Tallies:
 
     environment = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1"}
     environment["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"  # It would take compiled code for a leak.
-    if cache := jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+    if cache := jax_option("jax_compilation_cache_dir"):
         environment["JAX_COMPILATION_CACHE_DIR"] = cache
     pool = loky.ProcessPoolExecutor(workers, initializer=end_with, initargs=(os.getpid(),), env=environment)
     try:
