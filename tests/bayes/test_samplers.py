@@ -222,7 +222,8 @@ def test_robust_betel_sets_outliers_aside():
 
 def test_posteriors_under_vmap_each_have_their_answer_or_status(x64):
     def analyse(counts):
-        posterior = jaxel.sample(models.mean([1, 0], counts=counts), dist.Beta(2, 5), draws=2000)
+        model = models.mean([1, 0], counts=counts, support=False)  # So 0 in 9 has no likelihood.
+        posterior = jaxel.sample(model, dist.Beta(2, 5), draws=2000)
         return posterior, posterior.log_marginal_likelihood
 
     counts = np.array([[3, 7], [20, 5], [0, 9.0]])

@@ -61,7 +61,7 @@ def ends(parameters):
 
 
 def test_a_mean_matches_statsmodels(answer):
-    document, found = answer("fit costs.csv cost --level 0.9 --test 'mean = 4'")
+    document, found = answer("fit costs.csv cost --level 0.9 --test 'mean = 4' --calibration chi2")
     assert (document["n"], found.estimate["mean"]) == (24, pytest.approx(FRAME.cost.mean()))
     peer = DescStat(FRAME.cost.to_numpy())
     np.testing.assert_allclose(ends(found), peer.ci_mean(sig=0.1), rtol=1e-6)
@@ -83,7 +83,7 @@ def test_the_f_calibration(answer):
     ],
 )
 def test_options_that_name_a_column(option, moments, answer):
-    _, found = answer(f"fit costs.csv cost {option}")
+    _, found = answer(f"fit costs.csv cost {option} --calibration chi2")
     for end in ends(found):
         assert -2 * root_log_ratio(moments(end).to_numpy()[:, None]) == pytest.approx(stats.chi2.ppf(0.95, 1))
 

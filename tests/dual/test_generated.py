@@ -65,6 +65,8 @@ def test_a_test_at_an_end_gives_the_intervals_level(x, level):
     fit = jaxel.fit(jaxel.models.mean(x))
     for end in np.ravel(fit.confint(level=level)):
         np.testing.assert_allclose(fit.test(end).p_value, 1 - level, rtol=1e-5)
+    for end in np.ravel(fit.confint(level=level, calibration="chi2")):
+        np.testing.assert_allclose(fit.test(end, calibration="chi2").p_value, 1 - level, rtol=1e-5)
         np.testing.assert_allclose(el_statistic(x - end), stats.chi2.ppf(level, 1), rtol=1e-5)
 
 

@@ -23,10 +23,14 @@ def test_null_genes_give_no_discoveries_and_real_ones_are_found():
     genes = null_genes(rng, 20_000)
     fits = jaxel.fit_many(two_groups, genes)
     test = fits.test({"difference": 0})
-    assert set(test.status) == {Status.CONVERGED, Status.INFEASIBLE}
+    has_a_constant_group = (np.ptp(genes.reshape(-1, 2, 15), axis=2) == 0).any(1)
+    np.testing.assert_array_equal(test.status == Status.NO_VARIATION, has_a_constant_group)
+    np.testing.assert_array_equal(np.isnan(test.p_value), has_a_constant_group)
     assert not (test.q_value < 0.1).any()
     assert 0.025 < (test.p_value < 0.05).mean() < 0.055
-    assert (fits.test({"difference": 0}, calibration="chi2").q_value < 0.1).sum() > 10
+    plain = fits.test({"difference": 0}, calibration="chi2")
+    assert set(plain.status) == {Status.CONVERGED, Status.INFEASIBLE}
+    assert (plain.q_value < 0.1).sum() > 10
 
     genes = genes * 1.0
     genes[:200] = rng.poisson(np.repeat([50, 75], 15), (200, 30))
@@ -37,12 +41,12 @@ def test_null_genes_give_no_discoveries_and_real_ones_are_found():
     assert (test.q_value[201:] < 0.05).sum() < 20
     assert fits.status[200] == test.status[200] == Status.NON_FINITE
     assert np.isnan([*fits.params[200], test.p_value[200], test.q_value[200]]).all()
-    assert test.p_value[201] == 1
-    np.testing.assert_allclose(
-        np.delete(test.q_value, 200), stats.false_discovery_control(np.delete(test.p_value, 200))
-    )
+    assert test.status[201] == Status.NO_VARIATION
+    tested = ~np.isnan(test.p_value)
+    np.testing.assert_allclose(test.q_value[tested], stats.false_discovery_control(test.p_value[tested]))
 
     test = fits.test({"difference": 0}, calibration="f")
+    assert test.p_value[201] == 1
     for i in range(190, 400, 7):
         fit = jaxel.fit(two_groups(genes[i]))
         one = fit.test({"difference": 0}, calibration="f")
@@ -107,9 +111,10 @@ def test_coverage_and_table_of_a_logistic_slope_from_counts():
     counts = np.random.default_rng(3).multinomial(400, [0.3, 0.2, 0.2, 0.3], 2000)
     fits = jaxel.fit_many(lambda k: models.regression(cells[1], cells[0], "binomial", counts=k), counts)
     log_odds = np.log(counts) @ [1, -1, -1, 1]
-    np.testing.assert_allclose(
-        [fits.params[:, 1], fits.std_errors[:, 1]], [log_odds, np.sqrt((1 / counts).sum(1))], atol=1e-8
-    )
+    arms = counts.reshape(-1, 2, 2)
+    leverage = 1 / arms.sum(2)
+    woolf = ((1 / arms).sum(2) / (1 - leverage)).sum(1)
+    np.testing.assert_allclose([fits.params[:, 1], fits.std_errors[:, 1]], [log_odds, woolf**0.5], atol=1e-8)
     lower, upper = fits.confint("beta[1]").T
     np.testing.assert_allclose(((lower < np.log(2.25)) & (np.log(2.25) < upper)).mean(), 0.95, atol=0.015)
     assert jnp.shape(fits.probabilities) == (2000, 4)

@@ -179,7 +179,8 @@ def test_the_table_and_the_printed_fit(wages):
     gappy = wages.assign(educ=wages.educ.mask(wages.index < 3))
     fit = chi2_fit(models.regression("wage ~ educ + exper + union", gappy, missing="drop"))
     table = fit.summary(0.9)
-    assert table.attrs == {"method": "el", "rows": 117, "rows_dropped": 3, "status": "CONVERGED", "notes": []}
+    counts = {"rows": 117, "rows_dropped": 3}
+    assert table.attrs == {"method": "el", "status": "CONVERGED", "calibration": "chi2", "notes": []} | counts
     expected = np.c_[
         fit.params,
         fit.std_errors,

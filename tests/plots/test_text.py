@@ -12,6 +12,7 @@ import pytest
 import jaxel
 from jaxel import npmle
 from jaxel.plots.tables import html_table
+from tests.textbook import chi2_fit
 
 NAMES = "$x^$", "_<script>&"
 
@@ -30,7 +31,7 @@ def written(axes):
 
 @pytest.fixture
 def named_fit(households):
-    return jaxel.fit(jaxel.models.mean(pl.DataFrame(dict(zip(NAMES, households.to_numpy().T, strict=True)))))
+    return chi2_fit(jaxel.models.mean(pl.DataFrame(dict(zip(NAMES, households.to_numpy().T, strict=True)))))
 
 
 @pytest.fixture

@@ -171,7 +171,7 @@ def test_a_profile_in_a_batch_is_that_of_an_eager_fit(write_config):
     data, values = replayed(
         write_config, config(analysis, data='design = "heteroscedastic"', n=50, truth=None)
     )
-    fit = jaxel.fit(jaxel.models.regression("y ~ x", data))
+    fit = jaxel.fit(jaxel.models.regression("y ~ x", data), calibration="chi2")
     p_value, length = fit.test("x = 2").p_value, np.ptp(fit.confint("x"))
     np.testing.assert_allclose(values["0"], [p_value > 0.05, fit.params[1] - 2, length, p_value], rtol=1e-6)
 
