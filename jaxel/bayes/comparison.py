@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from jaxel.bayes.posterior import Posterior
+from jaxel.models.catalogue.instruments import InstrumentMoments
+from jaxel.models.catalogue.quantile_regression import QuantileMoments
+from jaxel.models.catalogue.regression import ResidualMoments
 from jaxel.models.estimate import inverse_root
-from jaxel.models.instruments import InstrumentMoments
 from jaxel.models.model import Model, _Joined, as_vector, check_is_model
-from jaxel.models.quantile_regression import QuantileMoments
-from jaxel.models.regression import ResidualMoments
 from jaxel.runtime import precision
 from jaxel.runtime.arrays import product
 from jaxel.runtime.functions import Function

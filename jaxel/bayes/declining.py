@@ -20,9 +20,9 @@ from jaxel.bayes.start import Start
 from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.inference.fit import fit
 from jaxel.inference.untestable import is_heaped
+from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.model import Model, as_vector
 from jaxel.models.parameters import unflatten
-from jaxel.models.quantile_regression import QuantileMoments
 from jaxel.runtime import precision
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray

@@ -9,17 +9,18 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+import jaxel
 from jaxel.bayes import evidence
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.importance import Weighted
 from jaxel.bayes.prior import Prior
 from jaxel.bayes.ties import cells_of
 from jaxel.models import views
-from jaxel.plots.tables import html_table
 from jaxel.runtime import precision
 from jaxel.runtime.batches import if_needed
 from jaxel.runtime.checks import check_level, suggestion
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
+from jaxel.runtime.text import html_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -190,11 +191,7 @@ class Posterior:
         The default is the densities, or the intervals for over nine parameters or for several on one `ax`.
         `options` go to that function, whose axes are returned.
         """
-        from jaxel.plots.canvas import by_kind, fits_in_panels
-
-        default = "densities" if fits_in_panels(self.names, ax, options) else "intervals"
-        kinds = "densities", "intervals", "pairs", "traces", "quantile_lines"
-        return by_kind(self, kind or default, kinds, ax, options)
+        return jaxel.plots.kinds.of_posterior(self, ax, kind, options)
 
     def summary(self, level: float = 0.95) -> "pd.DataFrame":
         """A row for each parameter."""

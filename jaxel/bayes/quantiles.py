@@ -16,13 +16,13 @@ from scipy import special
 
 from jaxel.bayes import supports
 from jaxel.bayes.ties import TieCells, shares_below
-from jaxel.models.data import as_vector
+from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.model import Model
-from jaxel.models.quantile_regression import QuantileMoments
 from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
 from jaxel.runtime.arrays import on_host
 from jaxel.runtime.checks import check_level, check_row_multipliers, suggestion
+from jaxel.runtime.data import as_vector
 
 _NODES, _SHARES = np.polynomial.legendre.leggauss(24)
 _SMALLEST_DIFFERENCE = 1e-7  # Relative to the cdf. Below this, too few of its digits are left.

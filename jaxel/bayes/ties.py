@@ -12,8 +12,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxel.models.catalogue.quantiles import is_quantile, levels_of
 from jaxel.models.model import Model
-from jaxel.models.quantiles import is_quantile, levels_of
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 

@@ -10,16 +10,16 @@ import pandas as pd
 
 import jaxel
 from jaxel.cli.options import KnownParameters, ModelChoice, Source
-from jaxel.models.formula import formula_variables
-from jaxel.models.formula_code import as_written
+from jaxel.formulas.code import as_written
+from jaxel.formulas.parsing import formula_variables
 from jaxel.models.parameters import positions
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.precision import float64_scope
 from jaxel.tables import complete_rows, read_table, rows_as_in_file
+from jaxel.tables.options import on_the_command_line
 
 _ANY_OTHER = "\0"  # Stands for the columns that `.` brings into a formula.
 _AS_FACTOR = re.compile(r"\bC\(\s*(?:`([^`]*)`|(\w+))\s*[,)]")
-_FOR_A_CONFIG = re.compile(r" \(in a config, \w+ = (?:\d+|\[?(['\"]).*?\1\]?)\)")
 _PRIOR = re.compile(r"(?:(?P<name>.+?)\s*[=~]\s*)?(?P<call>\w+\([^~]*\))")
 
 
@@ -33,11 +33,12 @@ def _named(name: str, known: Iterable[str], kind: str) -> str:
 
 def _read(source: Source, wanted: Sequence[str], factors: list[str], every_column: bool) -> pd.DataFrame:
     try:
-        table = read_table(source.file, wanted, not every_column, source.read_options(), factors)
+        with on_the_command_line():
+            table = read_table(source.file, wanted, not every_column, source.read_options(), factors)
         return complete_rows(table, table.columns, source.missing) if every_column else table
     except ValueError as error:
         place = "standard input" if str(source.file) == "-" else source.file
-        raise ValueError(f"{place}: " + _FOR_A_CONFIG.sub("", str(error))) from None
+        raise ValueError(f"{place}: {error}") from None
 
 
 def _numbers(table: pd.DataFrame, name: str, advice: str = "") -> pd.Series:

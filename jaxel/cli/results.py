@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxel.plots.tables import rounded, text_table
-from jaxel.runtime.text import printable
+from jaxel.runtime.text import printable, rounded, text_table
 from jaxel.tables import rows_left_out
 
 _SMALLEST_PRINTED = 1e-4

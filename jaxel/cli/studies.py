@@ -153,7 +153,7 @@ def run(
 def _as_frame(data: Any) -> "pd.DataFrame":
     import pandas as pd
 
-    from jaxel.models.data import named_columns
+    from jaxel.runtime.data import named_columns
 
     if isinstance(data, pd.DataFrame):
         return data

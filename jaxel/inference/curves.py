@@ -10,8 +10,8 @@ from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.intervals import intervals, pieces, wald_rays
 from jaxel.inference.judges import contrast_loadings, judge_for
-from jaxel.models.data import as_vector
 from jaxel.runtime.checks import check_level
+from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, is_traced
 
 _POINTS = 60

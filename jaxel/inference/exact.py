@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxel.inference.calibration import Fisher, special_for
 from jaxel.inference.objective import Objective
-from jaxel.models.quantiles import levels_of, sample_quantile
+from jaxel.models.catalogue.quantiles import levels_of, sample_quantile
 from jaxel.runtime.precision import numpy_for
 
 _NEARBY = np.arange(-12, 13)  # The normal approximation to a binomial quantile is always this near.

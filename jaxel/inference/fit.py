@@ -12,11 +12,11 @@ from jaxel.inference.estimate import find_estimate, is_smooth
 from jaxel.inference.fitted import Fitted
 from jaxel.inference.objective import Estimate, FitMethod, Objective, as_fit_method
 from jaxel.inference.result import Fit
-from jaxel.models.data import as_rows, count_rows, is_frame
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model, check_is_model
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_finite
+from jaxel.runtime.data import as_rows, count_rows, is_frame
 from jaxel.runtime.execute import Each, Effort, run_many, run_one
 from jaxel.runtime.status import NumericalError, Status
 

@@ -15,7 +15,7 @@ from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.objective import Objective
 from jaxel.inference.spread import Spread, rare_event_factors
 from jaxel.inference.wald import CurvedWald, Wald, extremes, squared_length
-from jaxel.models.quantiles import has_exact_test
+from jaxel.models.catalogue.quantiles import has_exact_test
 from jaxel.runtime.arrays import product
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import is_traced, numpy_for

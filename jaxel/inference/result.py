@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+import jaxel
 from jaxel.dual.divergences import ET
 from jaxel.inference import curves, errors, summary
 from jaxel.inference.fitted import Calibration, Fitted
@@ -15,9 +16,9 @@ from jaxel.inference.hypothesis import Contrasts, read_contrasts, read_hypothesi
 from jaxel.inference.intervals import boundary, intervals, pieces
 from jaxel.inference.testing import HypothesisTest, hypothesis_test, overidentification_test, zero_tests
 from jaxel.models import views
-from jaxel.plots.tables import html_table, text_table
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 from jaxel.runtime.status import DECLINED, Status
+from jaxel.runtime.text import html_table, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -285,11 +286,7 @@ class Fit:
         The default is each parameter's profile, or the intervals for a batch, for over nine parameters, or
         for several on one `ax`. `options` go to that function, whose axes are returned.
         """
-        from jaxel.plots.canvas import by_kind, fits_in_panels
-
-        default = "profile" if not self._fitted.batch and fits_in_panels(self.names, ax, options) else None
-        kinds = "profile", "intervals", "region", "weights", "quantile_lines"
-        return by_kind(self, kind or default or "intervals", kinds, ax, options)
+        return jaxel.plots.kinds.of_fit(self, ax, kind, options)
 
     def summary(self, level: float = 0.95, **calibration: Any) -> "pd.DataFrame":
         """Each parameter's `estimate`, `std_error`, `lower`, `upper`, and the `p_value` for its being 0.

@@ -10,10 +10,10 @@ from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.intervals import intervals as find_intervals
 from jaxel.inference.objective import FIT_METHODS
 from jaxel.inference.testing import overidentification_test, zero_tests
-from jaxel.models.data import count_rows
-from jaxel.plots.tables import rounded
+from jaxel.runtime.data import count_rows
 from jaxel.runtime.precision import is_traced
 from jaxel.runtime.status import DECLINED, Status, declining
+from jaxel.runtime.text import rounded
 
 if TYPE_CHECKING:
     import pandas as pd

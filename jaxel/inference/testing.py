@@ -17,7 +17,7 @@ from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.judges import contrast_loadings, judge_for, tail_of
 from jaxel.inference.objective import GMM, Objective
 from jaxel.inference.profile import Answer, answer_point
-from jaxel.models.quantiles import is_quantile
+from jaxel.models.catalogue.quantiles import is_quantile
 from jaxel.models.ties import sharing_ties
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.execute import Effort

@@ -6,9 +6,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxel.dual.basis import Gram, orthogonalise
 from jaxel.inference.influence import generic_vector, quotient
 from jaxel.inference.objective import Objective
+from jaxel.models.catalogue.quantiles import has_exact_test
 from jaxel.models.estimate import inverse_root, jacobian, linearise_at, rooted_rows
 from jaxel.models.model import Model
-from jaxel.models.quantiles import has_exact_test
 from jaxel.models.ties import LARGEST_HEAP
 from jaxel.runtime.arrays import product
 from jaxel.runtime.batches import if_needed

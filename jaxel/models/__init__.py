@@ -1,13 +1,13 @@
 """Estimating equations with their data: `Model`, and ready-made ones."""
 
-from jaxel.models.instruments import iv
-from jaxel.models.likelihood import score
-from jaxel.models.location import conditional_mean, mean, two_sample
+from jaxel.models.catalogue.instruments import iv
+from jaxel.models.catalogue.location import conditional_mean, mean, two_sample
+from jaxel.models.catalogue.quantile_regression import quantile_regression
+from jaxel.models.catalogue.quantiles import quantile
+from jaxel.models.catalogue.regression import regression
+from jaxel.models.catalogue.score import score
+from jaxel.models.catalogue.shape import correlation, kurtosis, skewness, variance
 from jaxel.models.model import Model
-from jaxel.models.quantile_regression import quantile_regression
-from jaxel.models.quantiles import quantile
-from jaxel.models.regression import regression
-from jaxel.models.shape import correlation, kurtosis, skewness, variance
 
 __all__ = [
     "Model",

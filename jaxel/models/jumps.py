@@ -8,11 +8,11 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, Bool, PyTree
 
-from jaxel.models.data import first_row
 from jaxel.models.estimate import FirstEstimate
 from jaxel.models.model import Model
 from jaxel.runtime.arrays import in_jax, product
 from jaxel.runtime.compiling import compiled
+from jaxel.runtime.data import first_row
 
 _ROUNDING_OPERATIONS = {"sign", "floor", "ceil", "round", "rem"}
 _PROBE_WIDTH = 4  # In standard errors.

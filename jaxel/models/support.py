@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxel.models import data as tables
-from jaxel.runtime.checks import check_finite
+from jaxel.runtime.checks import RowError, check_finite
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 MOST_BOUNDED_COLUMNS = 10  # Their box has 2 to this power corners.
@@ -80,9 +80,10 @@ def within_ends(
     if outside.any():
         place = tuple(np.argwhere(outside)[0])
         lower, upper = (float(end[place[1:]]) for end in ends)
-        raise ValueError(
-            f"{name} is {float(values[place]):g} at row {place[0]}, counting from 0, which is outside the "
-            f"support ({lower:g}, {upper:g})"
+        raise RowError(
+            f"{name} is {float(values[place]):g} at ",
+            place[0],
+            f", which is outside the support ({lower:g}, {upper:g})",
         )
     return values
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxel.models.data import as_vector
-from jaxel.models.location import deviation
+from jaxel.models.catalogue.location import deviation
+from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.model import Model
-from jaxel.models.quantile_regression import QuantileMoments
 from jaxel.runtime.checks import suggestion
+from jaxel.runtime.data import as_vector
 
 
 class QuantileLines(NamedTuple):

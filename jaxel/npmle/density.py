@@ -7,13 +7,14 @@ import jax
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
-from jaxel.models.data import as_vector
+import jaxel
 from jaxel.npmle.active_set import certificate, fit_knots, mean_height
-from jaxel.plots.tables import html_table
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_row_multipliers
+from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 from jaxel.runtime.status import NumericalError
+from jaxel.runtime.text import html_table
 
 _LARGEST_VIOLATION = 1e-8
 _SAME_POINT = 1e-13  # As a share of the mean absolute deviation.
@@ -84,9 +85,7 @@ class LogConcave:
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """Draws `jaxel.plots.log_concave`, and returns the axes. `x=` adds the observations."""
-        from jaxel.plots.npmle import log_concave
-
-        return log_concave(self, ax=ax, **options)
+        return jaxel.plots.log_concave(self, ax=ax, **options)
 
     def _repr_html_(self) -> str:
         columns = np.c_[self.knots, self.density(self.knots), self.cdf(self.knots)]

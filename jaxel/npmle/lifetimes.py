@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from jaxel.models.data import as_vector
-from jaxel.runtime.checks import check_row_multipliers
+from jaxel.runtime.checks import RowError, check_row_multipliers
+from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 # As a share of a time. A day found by subtracting dates such as 2020.25 is off by a tenth of this.
@@ -52,9 +52,11 @@ def _check_codes(event: Float[np.ndarray, " n"]) -> None:
         hint = (
             ". If 2 means an event and 1 censored, as in R, pass event == 2" if set(event) <= {1, 2} else ""
         )
-        raise ValueError(
-            f"event must be 1 or True for an event and 0 or False if censored, but row {wrong.argmax()} "
-            f"has {event[wrong.argmax()]:g}{hint}"
+        raise RowError(
+            "event must be 1 or True for an event and 0 or False if censored, but ",
+            wrong.argmax(),
+            f" has {event[wrong.argmax()]:g}{hint}",
+            brief=True,
         )
 
 

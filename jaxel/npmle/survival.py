@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+import jaxel
 from jaxel.npmle.lifetimes import Lifetimes, from_the_end, product_limit, read_lifetimes, rounding_error
-from jaxel.plots.tables import html_table
 from jaxel.runtime.checks import check_level, suggestion
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
+from jaxel.runtime.text import html_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -169,9 +170,7 @@ class KaplanMeier:
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """Draws `jaxel.plots.survival`, and returns the axes."""
-        from jaxel.plots.npmle import survival
-
-        return survival(self, ax=ax, **options)
+        return jaxel.plots.survival(self, ax=ax, **options)
 
     def _repr_html_(self) -> str | None:
         if is_traced(self) or self._survival.ndim > 1 or np.isnan(float(self._survival[-1])):

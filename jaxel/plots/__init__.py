@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from jaxel.runtime.lazy import loader
 
 if TYPE_CHECKING:
+    from jaxel.plots import kinds as kinds
     from jaxel.plots.coefficients import intervals
     from jaxel.plots.fits import profile, region, weights
     from jaxel.plots.npmle import log_concave, survival
@@ -40,6 +41,7 @@ __getattr__ = loader(
         "regression": ["quantile_lines"],
         "weighted": ["candidates"],
     },
+    ["kinds"],
 )
 
 

@@ -9,11 +9,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxel.plots.tables import rounded
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.precision import is_traced
 from jaxel.runtime.status import Status
-from jaxel.runtime.text import printable
+from jaxel.runtime.text import printable, rounded
 
 Panels = Axes | np.ndarray
 
@@ -153,19 +152,3 @@ def check_drawable(result: Any, *needs: str, allow_batch: bool = False) -> None:
         )
     if not np.ndim(status) and status != Status.CONVERGED:
         raise ValueError(f"there is nothing to draw: {Status(int(status)).message}")
-
-
-def by_kind(result: Any, kind: str, kinds: Sequence[str], ax: Any, options: dict[str, Any]) -> Panels:
-    """A result's `.plot`."""
-    from jaxel import plots
-
-    if kind not in kinds:
-        raise ValueError(f"unknown kind of plot {kind!r}: {suggestion(str(kind), kinds)}")
-    return getattr(plots, kind)(result, ax=ax, **options)
-
-
-def fits_in_panels(names: Sequence[str], ax: Any, options: dict[str, Any]) -> bool:
-    """Whether there is room for a panel to each parameter. If not, `.plot` draws their intervals."""
-    if ax is not None and not isinstance(ax, Axes):
-        return True
-    return options.get("which") is not None or len(names) <= (9 if ax is None else 1)

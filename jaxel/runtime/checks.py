@@ -9,17 +9,41 @@ import numpy as np
 from jaxel.runtime.precision import AnyArray, is_traced
 
 
+class RowError(ValueError):
+    """A fault in one `row` of the data, counting from 0, and perhaps in one `column`.
+
+    Its message is `before`, that place and `after`. A `brief` one does not say where counting starts.
+    """
+
+    def __init__(
+        self, before: str, row: Any, after: str = "", column: Any = None, brief: bool = False
+    ) -> None:
+        super().__init__(before, row, after, column, brief)
+        self.before, self.row, self.after, self.column, self.brief = before, int(row), after, column, brief
+
+    def message(self, row: Any, aside: str = "") -> str:
+        """With another number for the row, such as the one that it has in a file."""
+        column = "" if self.column is None else f", column {self.column!r}"
+        return f"{self.before}row {row}{column}{aside}{self.after}"
+
+    def __str__(self) -> str:
+        return self.message(
+            self.row, "" if self.brief else ", counting from 0" + "," * self.after.startswith(" ")
+        )
+
+
 def check_finite(values: AnyArray, name: str, columns: Sequence[Any] | None = None) -> None:
     if is_traced(values):
         return
     values = np.atleast_1d(np.asarray(values))
     if not np.isfinite(values).all():
-        place = np.argwhere(~np.isfinite(values))[0]
-        labels = [repr(columns[int(place[1])])] if columns else map(str, place[1:])
-        where = f"row {place[0]}" + (f", column {', '.join(labels)}" if len(place) > 1 else "")
-        raise ValueError(
-            f"{name} has a non-finite value (NaN or infinite): {values[tuple(place)]} at {where}, "
-            "counting from 0. Remove that row or replace the value"
+        row, *rest = place = tuple(np.argwhere(~np.isfinite(values))[0].tolist())
+        column = place[1:] or None if len(rest) != 1 else columns[rest[0]] if columns else rest[0]
+        raise RowError(
+            f"{name} has a non-finite value (NaN or infinite): {values[place]} at ",
+            row,
+            ". Remove that row or replace the value",
+            column,
         )
 
 
@@ -34,8 +58,11 @@ def check_row_multipliers(values: AnyArray, name: str, rows: int) -> None:
     values = np.asarray(values)
     if not (values.min() >= 0 and values.max() < np.inf):
         place = np.argwhere(~((values >= 0) & (values < np.inf)))[0]
-        raise ValueError(
-            f"{name} must be finite and non-negative, but row {place[-1]} has {values[tuple(place)]}"
+        raise RowError(
+            f"{name} must be finite and non-negative, but ",
+            place[-1],
+            f" has {values[tuple(place)]}",
+            brief=True,
         )
     if values.ndim == 1 and not values.any():
         raise ValueError(f"{name} are all zero, which leaves no rows")

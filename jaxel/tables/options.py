@@ -1,9 +1,14 @@
 """What a user can say about a file. Each field is a command-line option and a key of a config's `[data]`."""
 
+import contextlib
+import contextvars
 import shlex
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
+
+_only_flags = contextvars.ContextVar("only_flags", default=False)
 
 
 class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,9 +38,19 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     skip: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
+@contextlib.contextmanager
+def on_the_command_line() -> Iterator[None]:
+    """Within it, advice says nothing of configs."""
+    token = _only_flags.set(True)
+    try:
+        yield
+    finally:
+        _only_flags.reset(token)
+
+
 def how_to_set(option: str, *values: str | int) -> str:
     """The same advice for the command line and for a config."""
     words = [repr(value) if value in (".", ",") else shlex.quote(str(value)) for value in values]
     flags = " or ".join(f"--{option} {word}" for word in words)
     setting = [values[0]] if isinstance(getattr(ReadOptions(), option), tuple) else values[0]
-    return f"{flags} (in a config, {option} = {setting!r})"
+    return flags if _only_flags.get() else f"{flags} (in a config, {option} = {setting!r})"

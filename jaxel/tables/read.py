@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from jaxel.runtime.checks import RowError
 from jaxel.tables import totals
 from jaxel.tables.cells import Sheet
 from jaxel.tables.codes import with_value_labels
@@ -114,16 +114,12 @@ def read_table(
 @contextlib.contextmanager
 def rows_as_in_file(table: pd.DataFrame) -> Iterator[None]:
     """Models count rows from 0. This gives their messages about `table` the file's numbers instead."""
-
-    def renumbered(match: re.Match) -> str:
-        is_row = match[1] is not None and int(match[1]) < len(table)
-        return f"row {table.index[int(match[1])]}" if is_row else match[0]
-
     try:
         yield
-    except ValueError as error:
-        message = re.sub(r",? counting from 0(,(?= is))?", "", str(error))
-        raise ValueError(re.sub(r"(?<!\w)'[^']*'|\brow (\d+)", renumbered, message)) from error
+    except RowError as error:
+        if error.row >= len(table):
+            raise
+        raise ValueError(error.message(table.index[error.row])) from error
 
 
 def rows_left_out(table: pd.DataFrame) -> str:

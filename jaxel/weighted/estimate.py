@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxel.runtime import precision
-from jaxel.runtime.checks import suggestion
+from jaxel.runtime.checks import RowError, suggestion
 from jaxel.runtime.cores import default_platform
 from jaxel.runtime.functions import Function
 from jaxel.runtime.limits import check_memory
@@ -200,7 +200,9 @@ def _weigh_now(x: Array, family: Family, source: Rule | Array, key: Any, shape: 
     verdict = Status(int(result.status))
     if verdict == Status.OUTSIDE_SUPPORT:
         row = int(np.argmin(likelihood.in_support(jnp.asarray(x))))
-        raise ValueError(f"x = {x[row]} at row {row} is outside the support of {type(family).__name__}")
+        raise RowError(
+            f"x = {x[row]} at ", row, f" is outside the support of {type(family).__name__}", brief=True
+        )
     if verdict != Status.CONVERGED:
         raise ValueError(_MESSAGES.get(verdict, verdict.message))
     kept = len(result.weights) * rows // len(padded) if name == "single" else len(result.weights)

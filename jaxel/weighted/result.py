@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxel.plots.tables import html_table, rounded, text_table
+import jaxel
 from jaxel.runtime import precision
 from jaxel.runtime.batches import over_batch
 from jaxel.runtime.checks import check_level, suggestion
 from jaxel.runtime.limits import check_memory
 from jaxel.runtime.status import Status
+from jaxel.runtime.text import html_table, rounded, text_table
 from jaxel.weighted.family import Family, in_blocks
 from jaxel.weighted.likelihood import checked_sample
 from jaxel.weighted.rounding import tabulate
@@ -98,12 +99,7 @@ class WeightedEstimate(eqx.Module):
         The default is the candidates, or the intervals for over nine parameters or for several on one `ax`.
         `options` go to that function: `x=` and `family=` add the likelihood.
         """
-        from jaxel.plots.canvas import by_kind, fits_in_panels
-
-        default = "candidates" if fits_in_panels(self.names, ax, options) else "intervals"
-        if kind is None and default == "intervals":  # Rows have no place for the likelihood.
-            options = {name: value for name, value in options.items() if name not in ("x", "family")}
-        return by_kind(self, kind or default, ("candidates", "intervals"), ax, options)
+        return jaxel.plots.kinds.of_weighted_estimate(self, ax, kind, options)
 
     @property
     def notes(self) -> tuple[str, ...]:

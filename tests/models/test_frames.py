@@ -10,8 +10,8 @@ import polars as pl
 import pytest
 
 import jaxel
-from jaxel.models.formula import design_from_formula
-from jaxel.models.traced_formula import traced_design
+from jaxel.formulas.frames import design_from_formula
+from jaxel.formulas.traced import traced_design
 
 COLUMNS = {"y": [1.5, 2.0, 4.0, 3.5, 7.0, 6.5], "g": list("cabcab"), "on": [x == "y" for x in "yynnny"]}
 LEAST_SQUARES = np.linalg.lstsq(

@@ -10,7 +10,7 @@ import statsmodels.formula.api as smf
 
 import jaxel
 from jaxel.models import regression
-from jaxel.models.regression import FAMILIES
+from jaxel.models.catalogue.regression import FAMILIES
 from tests.oracles import root_log_ratio
 
 RNG = np.random.default_rng(0)

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxel.runtime.arrays import on_host
 from scipy import optimize, special
 
 from jaxel.numerics.backtracking import backtrack, contraction, meets_armijo
 from jaxel.numerics.bfgs import updated_inverse
 from jaxel.numerics.bisection import bisect
 from jaxel.numerics.bounds import Box, ShearedBox
+from jaxel.runtime.arrays import on_host
 
 WIDE = [(-1e15, 1e15), (-1e15, np.inf), (-np.inf, 1e15), (-5, 1e100), (-1.7e308, 1.7e308), (-np.inf, 7)]
 

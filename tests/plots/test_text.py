@@ -11,7 +11,7 @@ import pytest
 
 import jaxel
 from jaxel import npmle
-from jaxel.plots.tables import html_table
+from jaxel.runtime.text import html_table
 from tests.textbook import chi2_fit
 
 NAMES = "$x^$", "_<script>&"

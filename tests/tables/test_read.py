@@ -7,6 +7,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
+from jaxel.runtime.checks import RowError
 from jaxel.tables import ReadOptions, formats, read_table, rows_as_in_file
 
 CLEAN = "cost,age\n1.5,30\n2.25,41\n"
@@ -247,7 +248,7 @@ def test_the_size_limit(read, monkeypatch):
 def test_a_models_message_gets_the_files_row(read):
     with pytest.raises(ValueError, match=r"^row 5 is singled out by 'row 1'$"):  # noqa: SIM117
         with rows_as_in_file(read("Title\n\n" + CLEAN)):
-            raise ValueError("row 1, counting from 0, is singled out by 'row 1'")
+            raise RowError("", 1, " is singled out by 'row 1'")
 
 
 @pytest.mark.parametrize(("separator", "quote"), [(" ", '"'), (" ", ""), ("\t", ""), (",", '"')])

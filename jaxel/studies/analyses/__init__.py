@@ -42,7 +42,7 @@ def columns_named(table: Table) -> set[str]:
     entry = MODELS.get(model := _word(table, "model")) or DIRECT.get(model)
     named: Sequence[str]
     if isinstance(formula := table.get("formula"), str):
-        from jaxel.models.formula import formula_variables  # Loads formulaic.
+        from jaxel.formulas.parsing import formula_variables  # Loads formulaic.
 
         named = formula_variables(formula, (ANY_COLUMN,))
     elif isinstance(table.get("columns"), list):

@@ -16,7 +16,7 @@ from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.intervals import each_entry, intervals, pieces
 from jaxel.inference.result import Fit
 from jaxel.inference.testing import hypothesis_test, overidentification_test
-from jaxel.models.quantiles import is_quantile
+from jaxel.models.catalogue.quantiles import is_quantile
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.precision import AnyArray, is_traced
 from jaxel.runtime.status import Status

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxel.models.data import as_rows
 from jaxel.runtime import precision
+from jaxel.runtime.data import as_rows
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.names import entry_names
 from jaxel.studies.analyses.base import Analysis, CommonSettings, Findings, Reported

@@ -88,7 +88,7 @@ class OfModel(Analysis):
         if unused := unused + ["formula"] * bool(self.formula and not self.entry.takes_formula):
             raise ValueError(f"the model {name!r} does not take {unused[0]}")
         if self.entry.takes_formula:
-            from jaxel.models.traced_formula import can_trace  # Loads formulaic.
+            from jaxel.formulas.traced import can_trace  # Loads formulaic.
 
             if (formula := self.formula or self.source.formula) is None:
                 raise ValueError("missing key 'formula'")

@@ -12,8 +12,8 @@ from scipy import special
 
 from jaxel.bayes.supports import support_ends
 from jaxel.families import GeneralizedLaplace
-from jaxel.models.data import as_vector
 from jaxel.models.model import Model
+from jaxel.runtime.data import as_vector
 from jaxel.runtime.limits import MOST_COLUMNS
 from jaxel.runtime.precision import is_traced, numpy_for
 from jaxel.studies.data.distributions import build_distribution, true_value

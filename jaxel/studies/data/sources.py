@@ -14,8 +14,8 @@ from jaxtyping import PRNGKeyArray
 from msgspec import Meta
 
 from jaxel import datasets
-from jaxel.models.data import as_rows
 from jaxel.models.model import Model
+from jaxel.runtime.data import as_rows
 from jaxel.studies.config.settings import (
     Table,
     Truth,

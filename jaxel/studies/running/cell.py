@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxel.models.data import as_rows
 from jaxel.runtime.cores import default_platform
+from jaxel.runtime.data import as_rows
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.limits import check_memory
 from jaxel.runtime.precision import to_numpy

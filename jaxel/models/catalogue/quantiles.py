@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxel.dual.methods import Method, as_method
-from jaxel.models.data import as_vector
 from jaxel.models.model import Model
 from jaxel.models.ties import LARGEST_HEAP, sharing_ties
+from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 

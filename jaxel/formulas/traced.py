@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from formulaic.parser.types import Factor
 from jaxtyping import Array, Float
 
-from jaxel.models.data import as_vector, count_rows
-from jaxel.models.design import Columns, Design
-from jaxel.models.formula import parse_stage, split_stages
-from jaxel.models.formula_code import read_code
+from jaxel.formulas.code import read_code
+from jaxel.formulas.design import DesignMatrices, NamedColumns
+from jaxel.formulas.parsing import parse_stage, split_stages
 from jaxel.runtime.checks import suggestion
+from jaxel.runtime.data import as_vector, count_rows
 
 _LITERAL = Factor.EvalMethod.LITERAL
 _FUNCTIONS = {"I": lambda values: values, "log": jnp.log, "exp": jnp.exp, "np": jnp}
@@ -54,15 +54,15 @@ def _factor(data: Mapping, factor: Factor) -> Any:
     return as_vector(eval(code.text, _FUNCTIONS | columns), factor.expr)
 
 
-def _matrix(data: Mapping, terms: Any) -> Columns:
+def _matrix(data: Mapping, terms: Any) -> NamedColumns:
     ones: Float[Array, " n"] = jnp.ones(count_rows(dict(data)))
     values = [math.prod(map(functools.partial(_factor, data), term.factors), start=ones) for term in terms]
     variables = [[one.expr for one in term.factors if one.eval_method != _LITERAL] for term in terms]
     names = [":".join(parts) or "Intercept" for parts in variables]
-    return Columns(jnp.stack(values, 1) if values else ones[:, None][:, :0], names)
+    return NamedColumns(jnp.stack(values, 1) if values else ones[:, None][:, :0], names)
 
 
-def traced_design(formula: str, data: Any, per_row: dict[str, Any]) -> Design:
+def traced_design(formula: str, data: Any, per_row: dict[str, Any]) -> DesignMatrices:
     """As `design_from_formula`, for a dict of traced columns."""
     if not isinstance(data, Mapping):
         raise ValueError("a formula needs a data frame or a dict of columns, not one array")
@@ -77,6 +77,6 @@ def traced_design(formula: str, data: Any, per_row: dict[str, Any]) -> Design:
     extras = {
         key: _column(data, value) if isinstance(value, str) else value for key, value in per_row.items()
     }
-    return Design(
+    return DesignMatrices(
         _matrix(data, stages[0].lhs).values[:, 0], regressors, next(iter(instruments), None), extras
     )

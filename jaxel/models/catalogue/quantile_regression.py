@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxel.models.design import Basis, conditioned, read_design
+from jaxel.models.catalogue.design import ColumnSpace, conditioned, read_design, regression_model
 from jaxel.models.model import Model
 from jaxel.runtime.arrays import product
 from jaxel.runtime.precision import as_numbers
@@ -25,7 +25,7 @@ class QuantileMoments:
 
 
 def _least_check_loss(
-    y: np.ndarray, basis: Basis, weights: np.ndarray, level: float
+    y: np.ndarray, basis: ColumnSpace, weights: np.ndarray, level: float
 ) -> Float[np.ndarray, " k"]:
     """Koenker and Bassett's estimate, from the dual of its linear program, in well-scaled coordinates."""
     from scipy.optimize import linprog
@@ -66,7 +66,7 @@ def quantile_regression(
 
     basis, init = None, np.zeros(len(levels) * len(names))
     if not design.is_traced:
-        basis = Basis.of(design.regressors, rows := design.present_rows(), "regressor")
+        basis = ColumnSpace.of(design.regressors, rows := design.present_rows(), "regressor")
         init = np.concatenate(
             [
                 _least_check_loss(np.asarray(y, float)[rows], basis, design.row_weights()[rows], level)
@@ -75,8 +75,13 @@ def quantile_regression(
         )
     if len(levels) > 1:
         names = [f"{name}[{level:g}]" for level in levels for name in names]
-    model = design.model(
-        QuantileMoments(tuple(levels)), {"y": y, "x": x, "z": conditioned(x, basis)}, init, names, options
+    model = regression_model(
+        design,
+        QuantileMoments(tuple(levels)),
+        {"y": y, "x": x, "z": conditioned(x, basis)},
+        init,
+        names,
+        options,
     )
     return model.knowing(
         smooth=False, unique_root=False, init_is_estimate=basis is not None and not model.bounded

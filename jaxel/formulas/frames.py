@@ -2,27 +2,25 @@
 
 import ast
 import functools
-import itertools
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
-import formulaic
 import numpy as np
 import pandas as pd
 from formulaic.errors import FormulaicError
 from formulaic.materializers import PandasMaterializer
-from formulaic.parser.algos import tokenize
-from formulaic.parser.types import Factor, Token
+from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.stateful_transforms import stateful_eval
 from jaxtyping import Bool
 
-from jaxel.models.data import is_frame
-from jaxel.models.design import Columns, Design
-from jaxel.models.formula_code import as_written, column_of, read_code, with_backticks, without_backticks
-from jaxel.runtime.checks import check_finite, suggestion
+from jaxel.formulas.code import as_written, column_of, read_code
+from jaxel.formulas.design import DesignMatrices, NamedColumns
+from jaxel.formulas.parsing import formula_variables, parse_stage, split_stages
+from jaxel.runtime.checks import RowError, check_finite, suggestion
+from jaxel.runtime.data import is_frame
 from jaxel.runtime.limits import check_columns, check_memory
 
 _TIMES = ("date", "datetime", "period", "time", "timedelta")
@@ -80,75 +78,11 @@ def _refuse_false_factor(column: pd.Series) -> None:
         )
     words = pd.to_numeric(column, errors="coerce").isna()
     if words.mean() < 0.5:
-        stray = f", such as {column[words.idxmax()]!r} at row {words.idxmax()}" if words.any() else ""
-        raise ValueError(
-            f"column {column.name!r} holds numbers as text{stray}. "
-            "Make it numeric, or categorical if it is a factor"
-        )
-
-
-def _parse_with_aliases(formula: str, columns: tuple[str, ...]) -> Any:
-    """Within code, formulaic garbles backticks round a Python name, as in C(`class`) or np.exp(`x`)."""
-    aliased = formula
-    try:
-        for code in (token.token for token in tokenize(formula) if token.kind == Token.Kind.PYTHON):
-            aliased = aliased.replace(code, without_backticks(code))
-        response = with_backticks(aliased.partition("~")[0])
-        for_the_dot = [name for name in columns if f"`{name}`" not in response]
-        return formulaic.Formula(aliased, _context={"__formulaic_variables_available__": for_the_dot})
-    except (FormulaicError, SyntaxError) as error:
-        cause = with_backticks(str(error).splitlines()[0]).rstrip(".")
-        raise ValueError(
-            f"cannot read the formula {formula!r}: {cause}. A name with spaces or signs, or one that Python "
-            "reserves, such as class, goes in `backticks`"
-        ) from None
-
-
-@functools.lru_cache
-def parse_stage(formula: str, columns: tuple[str, ...]) -> Any:
-    parsed = _parse_with_aliases(formula, columns)
-    sides = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
-    if not all(isinstance(side, formulaic.SimpleFormula) for side in sides):
-        raise ValueError(f"the formula {formula!r} must have the form 'y ~ x1 + x2'")
-    for factor in (factor for side in parsed for term in side for factor in term.factors):
-        factor.expr = with_backticks(factor.expr)
-    for base, operator in itertools.pairwise(tokenize(formula)):
-        if operator.token in ("^", "**") and base.kind in (Token.Kind.NAME, Token.Kind.PYTHON):
-            name = as_written(base.token) if base.kind == Token.Kind.NAME else base.token
-            raise ValueError(f"in a formula a power of {name} is only itself; write I({name}**2)")
-    if "`1`" in formula or "1" in columns:  # formulaic takes such a column for the intercept, and drops it.
-        others = tuple("_1_" if name == "1" else name for name in columns)
-        renamed = parse_stage(formula.replace("`1`", "_1_"), others)
-        if any(factor.expr == "_1_" for term in renamed.rhs for factor in term.factors):
-            raise ValueError("a column named '1' cannot be told from the intercept; rename it")
-    return parsed
-
-
-@functools.lru_cache
-def split_stages(formula: str) -> list[str]:
-    """The formula itself, or for "y ~ w + [x ~ z]" the pair "y ~ w + (x)" and "y ~ w + (z)"."""
-    part = r"((?:[^\[\]~]|\[[^\[\]~]*\])+)"
-    bracket = re.compile(rf"\[{part}~{part}\]")
-    if not bracket.search(formula):
-        return [formula]
-
-    def instruments(match: re.Match) -> str:  # Whether there is an intercept is for the outer formula to say.
-        return "(" + re.sub(r"^\s*(0|-?\s*1)\s*\+|(\+\s*0|[-+]\s*1)\s*$", "", match[2]) + ")"
-
-    return [bracket.sub(r"(\1)", formula), bracket.sub(instruments, formula)]
-
-
-@functools.lru_cache
-def formula_variables(formula: str, columns: tuple[str, ...]) -> list[str]:
-    """The columns that a formula reads, where `.` stands for `columns`."""
-    stages, names = [parse_stage(stage, columns) for stage in split_stages(formula)], set()
-    terms = [term for parsed in stages for term in [*parsed.lhs, *parsed.rhs]]
-    for factor in (factor for term in terms for factor in term.factors):
-        if factor.eval_method == Factor.EvalMethod.LOOKUP:
-            names.add(factor.expr)
-        elif factor.eval_method == Factor.EvalMethod.PYTHON:
-            names.update(read_code(factor.expr).columns.values())
-    return sorted(names)
+        fault = f"column {column.name!r} holds numbers as text"
+        remedy = ". Make it numeric, or categorical if it is a factor"
+        if not words.any():
+            raise ValueError(fault + remedy)
+        raise RowError(f"{fault}, such as {column[words.idxmax()]!r} at ", words.idxmax(), remedy)
 
 
 @functools.lru_cache
@@ -228,9 +162,10 @@ def _check_factors(parsed: Any, evaluated: Mapping[str, Any], keep: Bool[np.ndar
             if any(one.eval_method == Factor.EvalMethod.LITERAL for one in term.factors):
                 raise ValueError(f"the term {str(term)!r} multiplies a factor by a number; remove the number")
             if (absent := np.asarray(pd.isna(evaluated[factor.expr].values.__wrapped__))).any():
-                raise ValueError(
-                    f"the factor {factor.expr} has no value at row {np.flatnonzero(keep)[absent.argmax()]}, "
-                    "counting from 0. Give it a level there, or remove the row"
+                raise RowError(
+                    f"the factor {factor.expr} has no value at ",
+                    np.flatnonzero(keep)[absent.argmax()],
+                    ". Give it a level there, or remove the row",
                 )
 
 
@@ -298,9 +233,10 @@ def _complete_rows(used: dict[str, pd.Series], rows: int, missing: str) -> Bool[
     keep = np.ones(rows, bool)
     for name, column in used.items():
         if (absent := pd.isna(column.values)).any() and missing == "raise":
-            raise ValueError(
-                f"{name} has a missing value (NaN) at row {absent.argmax()}, counting from 0. "
-                'Fill it in, or pass missing="drop"'
+            raise RowError(
+                f"{name} has a missing value (NaN) at ",
+                absent.argmax(),
+                '. Fill it in, or pass missing="drop"',
             )
         keep &= ~absent
     if not keep.any():
@@ -308,7 +244,7 @@ def _complete_rows(used: dict[str, pd.Series], rows: int, missing: str) -> Bool[
     return keep
 
 
-def design_from_formula(formula: str, data: Any, per_row: dict[str, Any], missing: str) -> Design:
+def design_from_formula(formula: str, data: Any, per_row: dict[str, Any], missing: str) -> DesignMatrices:
     """Evaluates `formula`. Each value of `per_row` is None, an array, or the name of a column."""
     if missing not in ("raise", "drop"):
         raise ValueError(f"missing must be 'raise' or 'drop', not {missing!r}")
@@ -339,8 +275,8 @@ def design_from_formula(formula: str, data: Any, per_row: dict[str, Any], missin
             numbered_as_given = np.zeros((len(keep), len(names)))
             numbered_as_given[keep] = values
             check_finite(numbered_as_given, "the formula", names)
-    regressors, *instruments = (Columns(values[:, 1:], names[1:]) for values, names in stages)
+    regressors, *instruments = (NamedColumns(values[:, 1:], names[1:]) for values, names in stages)
     kept_extras = {name: extras[name].to_numpy()[keep] if name in extras else None for name in per_row}
-    return Design(
+    return DesignMatrices(
         stages[0][0][:, 0], regressors, next(iter(instruments), None), kept_extras, int((~keep).sum())
     )

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from jaxel.models.data import as_vector, is_frame
 from jaxel.models.model import Model
 from jaxel.models.support import MOST_BOUNDED_COLUMNS, Support, corners, is_binary, read_ends, within_ends
 from jaxel.models.traits import GroupMeans
 from jaxel.runtime.checks import check_finite
+from jaxel.runtime.data import as_vector, is_frame
 from jaxel.runtime.names import entry_names
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 

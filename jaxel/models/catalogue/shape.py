@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxel.dual.root import Problem
-from jaxel.models.data import as_vector
 from jaxel.models.model import Model
 from jaxel.models.traits import POSITIVE, REAL, chance_of_none
 from jaxel.runtime.arrays import product
+from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 
 _ROWS_PER_LARGE_POWER = 200

@@ -10,12 +10,12 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
 
-from jaxel.models.data import as_vector
-from jaxel.models.design import Basis, conditioned, read_design
+from jaxel.models.catalogue.design import ColumnSpace, conditioned, read_design, regression_model
 from jaxel.models.model import Model
 from jaxel.models.traits import POSITIVE, REAL
 from jaxel.runtime.arrays import product
-from jaxel.runtime.checks import check_row_multipliers, suggestion
+from jaxel.runtime.checks import RowError, check_row_multipliers, suggestion
+from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import as_numbers, is_traced
 
 _WHOLE = 1e-6  # A response this near a whole number is one, but for rounding.
@@ -160,10 +160,9 @@ class _SeparationCheck:
 def _check_response(y: Any, family: str) -> None:
     lowest, highest = FAMILIES[family].lowest, FAMILIES[family].highest
     if not is_traced(y) and (outside := np.asarray((y < lowest) | (y > highest))).any():
+        row = int(outside.argmax())
         allowed = "between 0 and 1" if highest == 1 else "non-negative"
-        raise ValueError(
-            f"a {family} response must be {allowed}, but row {outside.argmax()} has {y[outside.argmax()]:g}"
-        )
+        raise RowError(f"a {family} response must be {allowed}, but ", row, f" has {y[row]:g}", brief=True)
 
 
 def _checked_counts(y: Any, counts: Any, family: str) -> Any:
@@ -180,9 +179,12 @@ def _checked_counts(y: Any, counts: Any, family: str) -> Any:
         return jnp.where(averaged, jnp.nan, counts)
     if averaged.any():
         row = int(averaged.argmax())
-        raise ValueError(
-            f"row {row} has the {family} response {y[row]:g} and the count {counts[row]:g}, but counts "
-            f"stand for identical rows. {remedy}. If the rows really are identical, repeat them"
+        raise RowError(
+            "",
+            row,
+            f" has the {family} response {y[row]:g} and the count {counts[row]:g}, but counts "
+            f"stand for identical rows. {remedy}. If the rows really are identical, repeat them",
+            brief=True,
         )
     return counts
 
@@ -221,13 +223,15 @@ def regression(
 
     basis, init = None, np.zeros(len(names))
     if not design.is_traced:
-        basis = Basis.of(design.regressors, rows := design.present_rows(), "regressor", may_single_out=True)
+        basis = ColumnSpace.of(
+            design.regressors, rows := design.present_rows(), "regressor", may_single_out=True
+        )
         rough = FAMILIES[family].rough_link(np.asarray(y, float)[rows])
         init = basis.least_squares(rough if offset is None else rough - np.asarray(offset)[rows])
     if FAMILIES[family].has_dispersion:
         init, names = np.append(init, 1), [*names, "dispersion"]
     columns = {"y": y, "x": x, "z": conditioned(x, basis), "offset": offset}
-    model = design.model(ResidualMoments(family), columns, init, names, options)
+    model = regression_model(design, ResidualMoments(family), columns, init, names, options)
     separation = _SeparationCheck(FAMILIES[family].lowest, FAMILIES[family].highest)
     return model.knowing(
         diagnose=None if family == "gaussian" else separation,

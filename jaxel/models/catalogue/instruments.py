@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxel.models.design import Basis, Design, conditioned, read_design, triangle
+from jaxel.formulas.design import DesignMatrices
+from jaxel.models.catalogue.design import ColumnSpace, conditioned, read_design, regression_model, triangle
+from jaxel.models.catalogue.regression import ResidualMoments, WorkingModel
 from jaxel.models.model import Model
-from jaxel.models.regression import ResidualMoments, WorkingModel
+from jaxel.runtime.checks import RowError
 
 _WHOLE_LEVERAGE = 1 - 1e-9
 
@@ -27,14 +29,16 @@ def _refuse_a_lone_cluster(model: Model) -> None:
     orthonormal = np.linalg.qr(np.asarray(rows, float))[0]
     for code in np.flatnonzero(np.bincount(cluster, (orthonormal**2).sum(1)) > _WHOLE_LEVERAGE):
         if np.linalg.norm(orthonormal[cluster == code], 2) > _WHOLE_LEVERAGE:
-            raise ValueError(
-                f"the cluster of row {np.argmax(cluster == code)}, counting from 0, is singled out by the "
+            raise RowError(
+                "the cluster of ",
+                np.argmax(cluster == code),
+                " is singled out by the "
                 "exogenous columns, as the only treated one would be. Remove that cluster and its regressor, "
-                "or use as many instruments as regressors"
+                "or use as many instruments as regressors",
             )
 
 
-def _two_stage_least_squares(design: Design, basis: Basis, rows: np.ndarray) -> np.ndarray:
+def _two_stage_least_squares(design: DesignMatrices, basis: ColumnSpace, rows: np.ndarray) -> np.ndarray:
     x, names = design.regressors.at(rows), design.regressors.names
     triangle(design.regressors, rows, "regressor")
     offset = design.per_row["offset"]
@@ -78,7 +82,7 @@ def iv(
         )
     basis, init = None, np.zeros(len(names))
     if not design.is_traced:
-        basis = Basis.of(design.instruments, rows := design.present_rows(), "instrument")
+        basis = ColumnSpace.of(design.instruments, rows := design.present_rows(), "instrument")
         init = _two_stage_least_squares(design, basis, rows)
     better = conditioned(z, basis)
     columns = {
@@ -88,6 +92,6 @@ def iv(
         "offset": design.per_row["offset"],
         "stated_z": None if better is None else z,  # Only for `with_slack`, to tell the moments apart.
     }
-    return design.model(InstrumentMoments("gaussian"), columns, init, names, options).knowing(
+    return regression_model(design, InstrumentMoments("gaussian"), columns, init, names, options).knowing(
         instruments=_instruments, diagnose=_refuse_a_lone_cluster, working_model=WorkingModel("gaussian")
     )

@@ -1,0 +1,1 @@
+"""From a formula and a table to design matrices. It knows nothing of models."""

@@ -1,0 +1,1 @@
+"""The ready-made models, which `jaxel.models` lists."""
