@@ -1,7 +1,5 @@
 """The largest problems that are attempted. Larger ones are refused before they can exhaust the machine."""
 
-import psutil
-
 MOST_COLUMNS = 1000
 """Moments, parameters, and the columns that a formula's factors make. Work grows as their cube."""
 
@@ -17,6 +15,8 @@ def check_memory(numbers: float, what: str) -> None:
     """`numbers` is a low estimate of those held at once, so that nothing that could fit is refused."""
     if (needed := 8 * numbers) < _NOT_WORTH_ASKING:
         return
+    import psutil  # Most sessions never get here.
+
     process = psutil.Process()
     room = psutil.virtual_memory().total
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import chardet
 import pandas as pd
 
 from jaxel.runtime.checks import suggestion
@@ -66,10 +65,18 @@ def _read_bytes(source: Path) -> bytes:
     return content
 
 
+def _guess_encoding(content: bytes) -> str | None:
+    if b"\0" not in content:  # UTF-16 has zero bytes, and nothing else passes for UTF-8 by chance.
+        with contextlib.suppress(UnicodeError):
+            content.decode("utf-8")
+            return "utf-8-sig"
+    import chardet  # Seldom needed, and slow to load.
+
+    return chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=LARGEST_FILE)["encoding"]
+
+
 def _decode(content: bytes, encoding: str | None) -> str:
-    encoding = (
-        encoding or chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=LARGEST_FILE)["encoding"]
-    )
+    encoding = encoding or _guess_encoding(content)
     try:
         return content.decode(encoding or "utf-8")
     except (UnicodeError, LookupError) as error:

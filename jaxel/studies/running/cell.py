@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from jaxel.runtime.compiling import compilation
 from jaxel.runtime.cores import default_platform
 from jaxel.runtime.data import as_rows
 from jaxel.runtime.execute import Effort
@@ -208,7 +209,8 @@ class Cell:
             if drawn is not None:
                 data = [jax.tree.map(lambda leaf, i=i: leaf[i], drawn) for i in range(end - first)]
         if self.has_untraced_analyses:
-            with self._quiet():
+            # Left to choose, a fit would change its way of running in mid-study, and its last digits too.
+            with self._quiet(), contextlib.nullcontext() if self.source.is_fixed else compilation("always"):
                 raised = list(self._run_untraced(indices, data, table, draws, strict))
         for pair in self.pairs:
             place, left, right = map(self._places.__getitem__, pair)
