@@ -181,7 +181,7 @@ def _solve_for_masses(problem: Problem, wanted: Bool[Array, ""]) -> Masses:
     if problem.support is not None:
         g, extra = xp.vstack([g, problem.support]), (0, len(problem.support))
         counts, possible = xp.pad(counts, extra), xp.pad(possible, extra, constant_values=True)
-    return solve_for_masses(g * possible[:, None], counts, wanted)
+    return solve_for_masses(g, counts, possible, wanted)
 
 
 def _needs_masses(problem: Problem, root: Root) -> Bool[Array, ""]:

@@ -16,6 +16,7 @@ from jaxel.dual.basis import Gram
 from jaxel.dual.interior import Interior, solve_interior
 from jaxel.runtime.arrays import choose, product, when
 from jaxel.runtime.implicit import known_optimum, known_root
+from jaxel.runtime.precision import standard_promotion
 from jaxel.runtime.status import Status
 
 
@@ -29,19 +30,28 @@ class Masses(NamedTuple):
     status: Int[Array, ""]
 
 
-_Rows = tuple[Float[Array, "n q"], Float[Array, " n"]]
-"""g, and each row's share of the counts."""
+class _Rows(NamedTuple):
+    """The mask is applied only for a derivative, so that a batch which shares its g does not copy it."""
+
+    given: Float[Array, "n q"]
+    used: Bool[Array, " n"]
+    shares: Float[Array, " n"]
+    """Of the counts."""
+
+    @property
+    def g(self) -> Float[Array, "n q"]:
+        return jnp.where(self.used[:, None], self.given, 0)
 
 
 def _conditions(unknowns: Float[Array, " q+n"], rows: _Rows) -> Float[Array, " q+n"]:
-    g, shares = rows
+    g, shares = rows.g, rows.shares
     multiplier, masses = jnp.split(unknowns, [g.shape[1]])
     return jnp.append(product(masses, g), masses * (1 + product(g, multiplier)) - shares)
 
 
 def _newton_step(unknowns: Float[Array, " q+n"], rows: _Rows, change: Float[Array, " q+n"]) -> Array:
     """Eliminates the masses with the slacks held off 0, and removes that error by a step of refinement."""
-    g, q = lax.stop_gradient(rows[0]), rows[0].shape[1]
+    g, q = lax.stop_gradient(rows.g), rows.g.shape[1]
     multiplier, masses = jnp.split(lax.stop_gradient(unknowns), [q])
     slacks = jnp.maximum(1 + product(g, multiplier), jnp.finfo(g.dtype).eps ** 0.5 * masses)
     slacks = jnp.where(slacks > 0, slacks, 1)
@@ -69,24 +79,23 @@ def _newton_step(unknowns: Float[Array, " q+n"], rows: _Rows, change: Float[Arra
 
 def _lagrangian(optimum: PyTree, rows: _Rows) -> Float[Array, ""]:
     """The terms of Σ share log(1 + λ'g) that give its derivative, with λ, p and the logarithms held."""
-    (multiplier, masses, log_slacks), (g, shares) = optimum, rows
-    return product(masses, product(g, multiplier)) + product(shares, log_slacks)
+    multiplier, masses, log_slacks = optimum
+    return product(masses, product(rows.g, multiplier)) + product(rows.shares, log_slacks)
 
 
 def _from_interior(found: Interior, rows: _Rows) -> tuple[Array, Array, Array]:
     """Σ share log(1 + λ'g), λ and the masses, without what the last barrier added."""
-    g, shares = lax.stop_gradient(rows)
-    pinned = found.slacks < jnp.finfo(g.dtype).eps ** 0.25
+    shares = lax.stop_gradient(rows.shares)
+    pinned = found.slacks < jnp.finfo(shares.dtype).eps ** 0.25
     masses = jnp.where(pinned, found.masses, shares / found.slacks)
     # The second term is what the pinned rows' slacks cost, to first order.
     value = product(shares, jnp.log(found.slacks)) + product(pinned, masses * found.slacks - shares)
     unknowns = jnp.append(found.multiplier, masses)
 
     def optimum(arguments: tuple[_Rows, Array, Array]) -> PyTree:
-        (g, shares), unknowns, pinned = arguments
-        multiplier, masses = jnp.split(
-            known_root(_conditions, unknowns, (g, shares), _newton_step), [g.shape[1]]
-        )
+        rows, unknowns, pinned = arguments
+        g, shares = rows.g, rows.shares
+        multiplier, masses = jnp.split(known_root(_conditions, unknowns, rows, _newton_step), [g.shape[1]])
         slacks = jnp.where(pinned, shares / jnp.where(pinned, masses, 1), 1 + product(g, multiplier))
         return multiplier, masses, jnp.log(jnp.where(slacks > 0, slacks, 1))
 
@@ -96,16 +105,26 @@ def _from_interior(found: Interior, rows: _Rows) -> tuple[Array, Array, Array]:
     return value, multiplier, masses
 
 
-def solve_for_masses(g: Float[Array, "n q"], counts: Float[Array, " n"], wanted: Bool[Array, ""]) -> Masses:
-    """Every row may carry probability, even if its count is 0. Nothing is solved unless it is `wanted`."""
+@jax.custom_batching.sequential_vmap
+@standard_promotion()
+def _interior_if_wanted(g: Array, counts: Array, possible: Array, wanted: Array, blank: Interior) -> Interior:
+    """In a batch, only the problems that need it pay for it, and one at a time."""
+    return when(wanted, lambda: solve_interior(jnp.where(possible[:, None], g, 0), counts), blank)
+
+
+def solve_for_masses(
+    g: Float[Array, "n q"], counts: Float[Array, " n"], possible: Bool[Array, " n"], wanted: Bool[Array, ""]
+) -> Masses:
+    """A `possible` row may carry probability, even with count 0. Nothing is solved unless it is `wanted`."""
     (n, q), dtype = g.shape, g.dtype
     ones = jnp.ones(n, dtype)
     blank = Interior(
         jnp.zeros(q, dtype), ones, ones, jnp.zeros(n, bool), jnp.int32(0), jnp.int32(Status.MAX_STEPS)
     )
-    found = when(wanted, lambda: solve_interior(*lax.stop_gradient((g, counts))), blank)
+    frozen = lax.stop_gradient((g, counts))
+    found = when(wanted, lambda: _interior_if_wanted(*frozen, possible, wanted, blank), blank)
     converged = found.status == Status.CONVERGED
     usable, counts = choose(converged, found, blank), jnp.where(converged, counts, 1)
-    g = jnp.where((usable.reachable | (counts > 0) & converged)[:, None], g, 0)
-    value, multiplier, masses = _from_interior(usable, (g, counts / counts.sum()))
+    used = possible & converged & (usable.reachable | (counts > 0))
+    value, multiplier, masses = _from_interior(usable, _Rows(g, used, counts / counts.sum()))
     return Masses(-counts.sum() * value, multiplier, masses, found.rank, found.status)

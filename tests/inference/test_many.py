@@ -10,7 +10,8 @@ from jaxel import Status, models
 
 
 def two_groups(row):
-    return models.two_sample(row[:15], row[15:])
+    """A sparse gene fitted by itself would otherwise be taken for 0/1 data."""
+    return models.two_sample(row[:15], row[15:], support=False)
 
 
 def null_genes(rng, count):
