@@ -1,18 +1,20 @@
 """Saying why there is no posterior, or why its draws cannot be trusted. A traced call gets a status."""
 
+import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
+from jaxtyping import Array, Bool
 
 from jaxel.bayes.declining import check_informative
 from jaxel.bayes.posterior import MixingWarning, Posterior
 from jaxel.bayes.start import Start
 from jaxel.bayes.tails import levels_off
+from jaxel.runtime.arrays import is_on_host, xp
 from jaxel.runtime.checks import check_finite
-from jaxel.runtime.precision import is_traced
-from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT, NumericalError, Status, first_verdict
+from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT, NumericalError, Status
 
 _FEWEST_MOVES = 0.02  # As a share of a chain's transitions.
 _SMALLEST_ESS = 100
@@ -24,67 +26,67 @@ def _place(start: Start) -> str:
     return ", ".join(f"{name} = {value:.6g}" for name, value in pairs)
 
 
-def _explain_moments(start: Start) -> None:
-    model, where = start.target.model, _place(start)
-    estimate, box = jax.device_get((start.estimate, start.target.box))
-    if (empty := box.lower >= box.upper).any():
-        raise ValueError(
-            f"the prior of {model.names[empty.argmax()]!r} excludes everything within its bounds"
-        )
-    if not np.isfinite(estimate.sensitivity).all() or not estimate.varies.any():
-        check_finite(model.rows(start.estimate.params).g, f"at {where}, the moment function")
-        if not np.isfinite(estimate.sensitivity).all():
-            raise ValueError(f"the moment function has no finite derivative at {where}; give another init")
-        raise ValueError(
-            f"every moment is zero at {where}: the data do not vary, so the posterior is that point"
-        )
-    check_informative(start)
-    if not start.identified:
-        raise ValueError(
+def _unless(status: Any, fault: Bool[Array, ""], verdict: Status, cause: Callable[[], str]) -> Any:
+    """`status`, unless there is this fault. That is an error on the host, and under a trace its verdict."""
+    if is_on_host() and fault:
+        raise ValueError(cause())
+    return xp.where((status == Status.CONVERGED) & fault, xp.int32(verdict), xp.int32(status))
+
+
+def check_moments(start: Start) -> Any:
+    """Whether a posterior exists, as far as the bounds and the moments at the estimate show."""
+    model, estimate, box = start.target.model, start.estimate, start.target.box
+    empty, has_slopes = box.lower >= box.upper, xp.isfinite(estimate.sensitivity).all()
+
+    def no_room() -> str:
+        return f"the prior of {model.names[empty.argmax()]!r} excludes everything within its bounds"
+
+    def no_spread() -> str:
+        where = _place(start)
+        check_finite(model.rows(estimate.params).g, f"at {where}, the moment function")
+        if has_slopes:
+            return f"every moment is zero at {where}: the data do not vary, so the posterior is that point"
+        return f"the moment function has no finite derivative at {where}; give another init"
+
+    def unidentified() -> str:
+        return (
             "the moments do not identify every parameter, so the posterior is improper: add moments, remove "
             "a parameter or give a proper prior"
         )
 
+    status = _unless(Status.CONVERGED, empty.any(), Status.NO_START, no_room)
+    status = _unless(status, ~has_slopes | ~estimate.varies.any(), Status.NON_FINITE, no_spread)
+    status = xp.where(status == Status.CONVERGED, check_informative(start), status)
+    return _unless(status, ~start.identified, Status.IMPROPER, unidentified)
 
-def check_start(start: Start) -> Any:
-    """Whether a posterior exists, as far as the moments and its tails show."""
-    traced = is_traced(start)
-    if not traced:
-        _explain_moments(start)
-    level = levels_off(start.target)
-    if traced:
-        faults = [
-            (~start.estimate.varies.any(), Status.NON_FINITE),
-            ((informative := check_informative(start)) != Status.CONVERGED, informative),
-            (~start.identified | level.any(), Status.IMPROPER),
-        ]
-        return first_verdict(faults, Status.CONVERGED)
-    if level.any():
-        names = ", ".join(
-            repr(name) for name, flat in zip(start.target.model.names, level, strict=True) if flat
-        )
-        raise ValueError(
+
+def check_tails(start: Start, status: Any, few: bool = False) -> Any:
+    """`few` is as for `batch.log_densities`."""
+    level = levels_off(start.target, few)
+
+    def cause() -> str:
+        names = ", ".join(map(repr, itertools.compress(start.target.model.names, level)))
+        return (
             f"the posterior is improper: far out in {names} the likelihood levels off, as it does for "
             "instrumental variables and adjusted EL, and the prior does not fall. Give a proper prior"
         )
-    return Status.CONVERGED
+
+    return _unless(status, level.any(), Status.IMPROPER, cause)
 
 
 def check_feasible(start: Start, log_densities: Any, status: Any) -> Any:
     """Given the values at the points that were tried."""
-    found = (log_densities > -np.inf).any()
-    if is_traced(found):
-        return first_verdict(
-            [(status != Status.CONVERGED, status), (~found, Status.NO_START)], Status.CONVERGED
-        )
-    if found:
-        return status
-    if start.target.model.root(start.estimate.params, start.target.method).log_ratio > -np.inf:
-        raise ValueError(
-            "the prior excludes the data's convex hull, or no point tried fell within both: the likelihood "
-            f"is positive around {_place(start)}. Widen the prior's support, or try the default sampler"
-        )
-    raise ValueError(f"found no feasible start near {_place(start)}: {Status.NO_START.message}")
+
+    def cause() -> str:
+        if start.target.model.root(start.estimate.params, start.target.method).log_ratio > -np.inf:
+            return (
+                "the prior excludes the data's convex hull, or no point tried fell within both: the "
+                f"likelihood is positive around {_place(start)}. Widen the prior's support, or try the "
+                "default sampler"
+            )
+        return f"found no feasible start near {_place(start)}: {Status.NO_START.message}"
+
+    return _unless(status, ~(log_densities > -np.inf).any(), Status.NO_START, cause)
 
 
 def check_mixing(posterior: Posterior) -> None:

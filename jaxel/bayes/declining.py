@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, PyTree
@@ -23,7 +22,8 @@ from jaxel.inference.untestable import is_heaped
 from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.model import Model, as_vector
 from jaxel.models.parameters import unflatten
-from jaxel.runtime import precision
+from jaxel.runtime.arrays import is_on_host, xp
+from jaxel.runtime.compiling import compiled
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import Status, declining, first_verdict
@@ -37,19 +37,16 @@ class Declined(ValueError):
         self.status = status
 
 
-_is_heaped = jax.jit(is_heaped)
-
-
 def check_informative(start: Start) -> Any:
     """A status under a trace, and otherwise an error, if the posterior would be confined to a plane or
     would rest on a heap of ties."""
     model, estimate = start.target.model, start.estimate
-    solved = estimate.identified.all() & jnp.isfinite(estimate.sensitivity).all()
+    solved = estimate.identified.all() & xp.isfinite(estimate.sensitivity).all()
     findings = [(solved & (estimate.varies.sum() < len(model.names)), Status.NO_VARIATION)]
     if isinstance(model.moments.rest, QuantileMoments):
-        findings.append((_is_heaped(model, estimate.params, estimate.scale), Status.TIED))
+        findings.append((compiled(is_heaped)(model, estimate.params, estimate.scale), Status.TIED))
     status = first_verdict(findings, Status.CONVERGED)
-    if not precision.is_traced(status) and status != Status.CONVERGED:
+    if is_on_host() and status != Status.CONVERGED:
         raise Declined(model.names, int(status))
     return status
 

@@ -1,5 +1,6 @@
 """The log posterior: for users' own samplers, and in the coordinates that ours move in."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,10 @@ from jaxel.bayes.prior import Prior, as_prior
 from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Augmentation, Method, as_method
 from jaxel.models.model import Model
-from jaxel.numerics.bounds import Box
-from jaxel.runtime.status import UNDECIDED, Status
-
-NEEDS_CARE = 1e300
+from jaxel.numerics.bounds import Box, Point
+from jaxel.runtime.arrays import product, xp
+from jaxel.runtime.execute import Effort
+from jaxel.runtime.status import Status
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -47,9 +48,7 @@ def log_posterior(
 class StandardPosterior(eqx.Module):
     """The posterior in coordinates z that are unbounded, and roughly standard normal.
 
-    The solver's careful path doubles the wait for the compiler and is seldom needed. Without it, a point
-    that would need it has the log density `NEEDS_CARE`, which is so high that any search or chain stays
-    there. The caller sees that, and repeats the work with `careful`.
+    Below the full `effort`, a point that needs the solver's careful path is `UNDECIDED`, and its density NaN.
     """
 
     model: Model
@@ -60,7 +59,10 @@ class StandardPosterior(eqx.Module):
     scale: Float[Array, "p p"]
     """Triangular."""
     unscale: Float[Array, "p p"]
-    careful: bool = eqx.field(static=True)
+    effort: Effort = eqx.field(static=True)
+
+    def making(self, effort: Effort) -> "StandardPosterior":
+        return self if effort == self.effort else dataclasses.replace(self, effort=effort)
 
     @property
     def has_one_peak(self) -> bool:
@@ -72,13 +74,14 @@ class StandardPosterior(eqx.Module):
             and not isinstance(self.method, Augmentation)
         )
 
-    def constrain(self, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, " p"]]:
-        return self.box.constrain(self.centre + self.scale @ z)
+    def constrain(self, z: Point) -> tuple[Point, Point]:
+        """θ, and the logarithm of its slope in each free coordinate."""
+        return self.box.constrain(self.centre + product(z, self.scale.T))
 
-    def standardise(self, theta: Float[Array, " p"]) -> Float[Array, " p"]:
+    def standardise(self, theta: Point) -> Point:
         """The inverse of `constrain`, or NaN outside the box."""
-        inside = self.box.contains(theta)
-        return jnp.where(inside, self.unscale @ (self.box.unconstrain(theta) - self.centre), jnp.nan)
+        z = product(self.box.unconstrain(theta) - self.centre, self.unscale.T)
+        return xp.where(self.box.contains(theta)[..., None], z, xp.nan)
 
     def _log_volume(self, log_slopes: Float[Array, " p"]) -> Float[Array, ""]:
         return log_slopes.sum() + jnp.log(abs(self.scale.diagonal())).sum()
@@ -91,9 +94,8 @@ class StandardPosterior(eqx.Module):
     def evaluate(self, z: Float[Array, " p"]) -> tuple[Float[Array, ""], Int[Array, ""]]:
         """log(prior × R) as a density of z, and the solver's status."""
         theta, log_slopes = self.constrain(z)
-        value, status = _log_posterior(self.method, self.careful, self.model, theta, self.prior)
+        value, status = _log_posterior(self.method, self.effort == Effort.FULL, self.model, theta, self.prior)
         return value + self._log_volume(log_slopes), status
 
     def log_density(self, z: Float[Array, " p"]) -> Float[Array, ""]:
-        value, status = self.evaluate(z)
-        return value if self.careful else jnp.where(status == UNDECIDED, NEEDS_CARE, value)
+        return self.evaluate(z)[0]

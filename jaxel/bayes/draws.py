@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from blackjax import diagnostics
 from jaxtyping import Array, Float
 
 from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.diagnostics import ess_and_rhat
+from jaxel.runtime.arrays import xp
 from jaxel.runtime.status import Status
 
 
@@ -22,11 +21,11 @@ class Draws(NamedTuple):
     acceptance: Any = None
     pareto_k: Any = None
 
-
-@jax.jit
-def described(
-    target: StandardPosterior, z: Float[Array, "chains draws p"], status: Any
-) -> tuple[Array, Array, Array]:
-    """The draws as θ, which is NaN after a failure, and their ESS and R-hat."""
-    theta = jax.vmap(jax.vmap(target.constrain))(z)[0] + jnp.where(status == Status.CONVERGED, 0, jnp.nan)
-    return theta, diagnostics.ess_bulk(theta).ravel(), diagnostics.rhat(theta).ravel()
+    @classmethod
+    def of(
+        cls, target: StandardPosterior, z: Array, values: Array, status: Any = Status.CONVERGED
+    ) -> "Draws":
+        """θ is NaN after a failure."""
+        theta = xp.where(status == Status.CONVERGED, target.constrain(z)[0], xp.nan)
+        ess, rhat = ess_and_rhat(theta)
+        return cls(z, values.reshape(z.shape[:2]), theta, ess, rhat)

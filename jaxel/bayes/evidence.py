@@ -2,16 +2,17 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.scipy.special import logsumexp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from jaxel.bayes.batch import log_densities
 from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.host import Key
 from jaxel.bayes.importance import StudentProposal, Weighted, amis, effective_size
-from jaxel.bayes.progress import Meter
+from jaxel.bayes.progress import SILENT
 from jaxel.runtime.arrays import product
+from jaxel.runtime.compiling import compiled
 
 _STAGES = 4
 _STAGE_SIZE = 3000
@@ -25,35 +26,33 @@ class Evidence(NamedTuple):
     mcse: Any
 
 
-@jax.jit
 def log_uniform(target: StandardPosterior) -> Float[Array, ""]:
     """log Π p_i for equal probabilities, which turns R into a likelihood."""
     size = target.model.rows(target.constrain(jnp.zeros_like(target.centre))[0]).size
     return -size * jnp.log(size)
 
 
-@jax.jit
 def _moments(z: Float[Array, "draws p"]) -> tuple[Array, Array]:
     return z.mean(0), product((z - z.mean(0)).T, z - z.mean(0)) / len(z)
 
 
-@jax.jit
+@compiled
 def of_weights(target: StandardPosterior, points: Weighted) -> Evidence:
     count = len(points.log_weights)
     error = jnp.sqrt(jnp.maximum(1 / effective_size(points.log_weights) - 1 / count, 0))
     return Evidence(logsumexp(points.log_weights) - jnp.log(count) + log_uniform(target), error)
 
 
-def by_importance(target: StandardPosterior, z: Float[Array, "draws p"], key: PRNGKeyArray) -> Evidence:
+def by_importance(target: StandardPosterior, z: Float[Array, "draws p"], key: Key) -> Evidence:
     """From fresh points, with the first proposal fitted to the draws."""
     mean, covariance = _moments(z)
     return of_weights(
-        target, amis(target, mean, covariance, key, _STAGES, _STAGE_SIZE, Meter(), explore=False)
+        target, amis(target, mean, covariance, key, _STAGES, _STAGE_SIZE, SILENT, explore=False)
     )
 
 
-@jax.jit
-def _chib_offers(z: Float[Array, "draws p"], key: PRNGKeyArray) -> Array:
+@compiled
+def _chib_offers(z: Float[Array, "draws p"], key: Key) -> Array:
     return StudentProposal.of(*_moments(z)).draw(key, _STAGES * _STAGE_SIZE, _CHIB_DF)
 
 
@@ -69,7 +68,7 @@ def of_ratios(target: StandardPosterior, ratios: Array, mode: Array, offered: Ar
     )
 
 
-@jax.jit
+@compiled
 def _chib(
     target: StandardPosterior, z: Array, values: Array, offers: Array, offered: Array, ess: Array
 ) -> Evidence:
@@ -86,7 +85,7 @@ def by_chib_jeliazkov(
     z: Float[Array, "draws p"],
     values: Float[Array, " draws"],
     ess: Array,
-    key: PRNGKeyArray,
+    key: Key,
 ) -> Evidence:
     """From the chances that an independence sampler moves to the mode, and away from it."""
     offers = _chib_offers(z, key)

@@ -1,7 +1,7 @@
 """The posterior of one parameter, by quadrature."""
 
 import dataclasses
-import functools
+import math
 from typing import Any
 
 import jax
@@ -10,10 +10,11 @@ import numpy as np
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Bool, Float
 
-from jaxel.bayes.batch import log_densities, repeat
-from jaxel.bayes.checks import check_feasible, check_start
+from jaxel.bayes.batch import log_densities
+from jaxel.bayes.checks import check_feasible, check_moments, check_tails
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.evidence import log_uniform
+from jaxel.bayes.host import conduct
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct, send_scouts
 from jaxel.bayes.start import Start, find_start, prepared
@@ -22,8 +23,10 @@ from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model, check_is_model
 from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
+from jaxel.runtime.arrays import is_on_host, repeat, xp
 from jaxel.runtime.batches import if_needed
 from jaxel.runtime.checks import check_level
+from jaxel.runtime.compiling import compiled, stepwise
 from jaxel.runtime.precision import AnyArray, numpy_for
 from jaxel.runtime.status import Status
 
@@ -92,43 +95,40 @@ class Quadrature:
 
 
 def _compressed(z: Any) -> Any:
-    return jnp.arcsinh(z / _LINEAR_WITHIN)
+    return xp.arcsinh(z / _LINEAR_WITHIN)
 
 
 def _between(edges: Float[Array, " panels+1"], positions: np.ndarray) -> Float[Array, "points 1"]:
     """The z at these positions, from -1 to 1, in each panel. The edges are compressed."""
     lower, upper = edges[:-1, None], edges[1:, None]
     places = (lower + upper + (upper - lower) * positions.astype(edges.dtype)) / 2
-    return _LINEAR_WITHIN * jnp.sinh(places).reshape(-1, 1)
+    return _LINEAR_WITHIN * xp.sinh(places).reshape(-1, 1)
 
 
-@jax.jit
 def _probes(ends: Float[Array, " 2"], landmarks: Float[Array, " landmarks"]) -> Float[Array, "points 1"]:
-    return jnp.sort(jnp.append(_between(_compressed(ends), _PROBES), landmarks))[:, None]
+    return xp.sort(xp.append(_between(_compressed(ends), _PROBES), landmarks))[:, None]
 
 
-@jax.jit
 def _adjusted(z: Float[Array, "points 1"], values: Float[Array, " points"]) -> Float[Array, " 2"]:
     """The range, cut back to the last point that matters on each side, or widened if that is its end."""
     z = z[:, 0]
-    values = jnp.where(jnp.isnan(values), -jnp.inf, values) + jnp.log(jnp.hypot(_LINEAR_WITHIN, z))
+    values = xp.where(xp.isnan(values), -xp.inf, values) + xp.log(xp.hypot(_LINEAR_WITHIN, z))
     matters, width = values >= values.max() - _DEPTH, z[-1] - z[0]
-    wider = jnp.concatenate([z[:1] - 3 * width, z, z[-1:] + 3 * width])
-    return wider[jnp.array([matters.argmax(), len(z) + 1 - matters[::-1].argmax()])]
+    wider = xp.concatenate([z[:1] - 3 * width, z, z[-1:] + 3 * width])
+    return wider[xp.array([matters.argmax(), len(z) + 1 - matters[::-1].argmax()])]
 
 
-@jax.jit
 def _equal_edges(ends: Float[Array, " 2"]) -> Float[Array, " panels+1"]:
     first, last = _compressed(ends)
-    return jnp.linspace(first, last, _PANELS + 1)
+    return xp.linspace(first, last, _PANELS + 1)
 
 
-@jax.jit
+@compiled
 def _modes(scouts: Scouts, wanted: Bool[Array, " points"]) -> Scouts:
     return distinct(scouts, jnp.where(wanted, scouts.log_mass, -jnp.inf), _MOST_MODES)
 
 
-@functools.partial(jax.jit, static_argnames="panels")
+@compiled
 def _edges_around(modes: Scouts, ends: Float[Array, " 2"], panels: int) -> Float[Array, " panels+1"]:
     """Each mode draws an equal share of the panels towards it, and one more share spans the range."""
     first, last = _compressed(ends)
@@ -144,7 +144,7 @@ def _edges_around(modes: Scouts, ends: Float[Array, " 2"], panels: int) -> Float
     return bisect(lambda edges: shares_below(edges) < wanted, *bracket, jnp.finfo(ends.dtype).nmant).outside
 
 
-def _edges(start: Start, traced: bool) -> Float[Array, " panels+1"]:
+def _edges(start: Start) -> Float[Array, " panels+1"]:
     """Panels that cover all the mass that scouts find, and resolve each mode."""
     target, dtype = start.target, start.target.centre.dtype
     first_ends = np.array([-_FIRST_REACH, _FIRST_REACH], dtype)
@@ -153,22 +153,22 @@ def _edges(start: Start, traced: bool) -> Float[Array, " panels+1"]:
         def adjust(_: Any, ends: Array) -> Array:
             return _adjusted(z := _probes(ends, landmarks), log_densities(target, z))
 
-        return repeat(adjust, ends, _ROUNDS, traced)
+        return repeat(_ROUNDS, adjust, ends)
 
     if target.has_one_peak:
         return _equal_edges(fitted_ends(first_ends, first_ends[:0]))
     count = _STARTS_WITH_ONE_ROOT if target.model.traits.unique_root else _STARTS
     scouts = send_scouts(start, np.zeros((1, 1), dtype), count).solved(target)
-    numpy, z, best = numpy_for(scouts), scouts.z[:, 0], scouts.log_mass.argmax()
+    z, best = scouts.z[:, 0], scouts.log_mass.argmax()
     matters = scouts.log_mass > scouts.log_mass[best] - NEGLIGIBLE
-    found = numpy.where(matters, z, z[best])
-    landmarks = numpy.stack([found.min(), z[best], found.max()])
+    found = xp.where(matters, z, z[best])
+    landmarks = xp.stack([found.min(), z[best], found.max()])
     ends = fitted_ends(landmarks[::2] + first_ends, landmarks)
 
     def around_modes(wanted: Array) -> Array:
         modes = _modes(scouts, wanted)
-        sets = 1 if traced else -(-int(np.isfinite(modes.log_density).sum()) // _MODES_A_SET)
-        return _edges_around(modes, ends, _PANELS * sets)
+        sets = math.ceil(np.isfinite(modes.log_density).sum() / _MODES_A_SET) if is_on_host() else 1
+        return _edges_around(modes, ends, panels=_PANELS * sets)
 
     elsewhere = matters & scouts.at_mode & (scouts.distances(best, scouts.z) > 1)
     return if_needed(elsewhere.any(), around_modes, matters & scouts.at_mode, _equal_edges(ends))
@@ -181,17 +181,16 @@ _PARTIAL = np.polynomial.polynomial.polyval(
 )
 
 
-@jax.jit
 def _nodes(edges: Float[Array, " panels+1"]) -> Float[Array, "nodes 1"]:
     return _between(edges, _NODES)
 
 
-@jax.jit
+@compiled
 def _integrated(
     target: StandardPosterior, edges: Float[Array, " panels+1"], values: Float[Array, " nodes"], status: Any
 ) -> Quadrature:
     def thetas(z: Array) -> Array:
-        return jax.vmap(target.constrain)(z)[0][:, 0] + jnp.where(status == Status.CONVERGED, 0, jnp.nan)
+        return target.constrain(z)[0][:, 0] + jnp.where(status == Status.CONVERGED, 0, jnp.nan)
 
     z = _nodes(edges)
     slopes = jnp.hypot(_LINEAR_WITHIN, z).reshape(-1, len(_NODES)) * jnp.diff(edges)[:, None] / 2
@@ -204,6 +203,14 @@ def _integrated(
     fine = thetas(points), jnp.clip(jax.lax.cummax(cdf), 0, 1)
     weights = (heights * _SHARES.astype(z.dtype)).ravel()
     return Quadrature(thetas(z), weights, status, log_integral + log_uniform(target), fine, target.prior)
+
+
+@stepwise("method")
+def _quadrature(model: Model, prior: Prior, method: Method) -> Quadrature:
+    start = find_start(model, prior, method)
+    status = check_tails(start, check_moments(start))
+    values = log_densities(start.target, _nodes(edges := _edges(start)))
+    return _integrated(start.target, edges, values, check_feasible(start, values, status))
 
 
 def quadrature(model: Model, prior: Any = None, method: str | Method = "el") -> Quadrature:
@@ -221,9 +228,6 @@ def quadrature(model: Model, prior: Any = None, method: str | Method = "el") -> 
         model = prepared(model, traced)
         if not (traced or model.traits.smooth or not may_jump(model)):
             raise ValueError("quadrature needs continuous moments; use quantile_posterior or jaxel.sample")
-        start = find_start(model, prior, method, jax.random.key(0), 1, climbs=False)
-        status, target = check_start(start), start.target
-        values = log_densities(target, _nodes(edges := _edges(start, traced)))
-        return _integrated(target, edges, values, jnp.int32(check_feasible(start, values, status)))
+        return conduct(_quadrature, model, prior, method=method)
 
     return precision.call(run, model, parsed)

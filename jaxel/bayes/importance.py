@@ -7,19 +7,24 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from blackjax.diagnostics import psis_weights
+from blackjax.smc.resampling import systematic
 from jax import lax
 from jax.scipy.special import gammaln, logsumexp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from jaxel.bayes.batch import log_densities, repeat
+from jaxel.bayes.batch import log_densities
 from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.host import Key, cholesky, split
 from jaxel.bayes.progress import Meter
 from jaxel.numerics.bisection import bisect
-from jaxel.runtime.arrays import choose, product
-from jaxel.runtime.precision import is_traced
+from jaxel.runtime.arrays import choose, product, repeat, with_row, xp
+from jaxel.runtime.compiling import compiled
 
 _AMIS_DF = 3
 CHAIN_DF = 6
+DISPERSING = 0.5  # The power of the weights by which chains' starts are drawn.
+_TAILORED_SCALE = 0.9  # Of the pilot's covariance. The t's tails add more than the rest.
 _LOWEST_LOG_POWER, _POWER_HALVINGS = -20, 12  # Of the search for a power that tempers the weights.
 
 
@@ -30,9 +35,9 @@ class StudentProposal(NamedTuple):
 
     @classmethod
     def of(cls, centre: Float[Array, " p"], scale: Float[Array, "p p"]) -> "StudentProposal":
-        return cls(centre, jnp.linalg.cholesky(scale))
+        return cls(centre, cholesky(scale))
 
-    def draw(self, key: PRNGKeyArray, count: int, df: int) -> Float[Array, "count p"]:
+    def draw(self, key: Key, count: int, df: int) -> Float[Array, "count p"]:
         # As sums of squares, because JAX's gamma draws cost more than a solve.
         p = len(self.centre)
         normal = jax.random.normal(key, (count, p + df), self.centre.dtype)
@@ -48,7 +53,8 @@ class StudentProposal(NamedTuple):
 
 
 def effective_size(log_weights: Float[Array, " points"]) -> Float[Array, ""]:
-    return jnp.nan_to_num(jnp.exp(2 * logsumexp(log_weights) - logsumexp(2 * log_weights)))
+    weights = xp.exp(log_weights - log_weights.max())
+    return xp.nan_to_num(weights.sum() ** 2 / (weights**2).sum())
 
 
 def least_ess(p: int) -> int:
@@ -56,13 +62,11 @@ def least_ess(p: int) -> int:
     return 20 + 4 * p
 
 
-@jax.jit
+@compiled
 def weight_diagnostics(log_weights: Float[Array, " points"]) -> tuple[Array, Array]:
     """The ESS and Pareto k."""
-    from blackjax import diagnostics
-
     # With few distinct weights, as for a step function under its prior, the tail has no shape and k is NaN.
-    return effective_size(log_weights), diagnostics.psis_weights(log_weights)[1]
+    return effective_size(log_weights), psis_weights(log_weights)[1]
 
 
 class Weighted(NamedTuple):
@@ -75,9 +79,9 @@ class Weighted(NamedTuple):
     @classmethod
     def of(cls, z: Array, log_density: Array, log_proposal: Array) -> "Weighted":
         return cls(
-            jnp.nan_to_num(z),
+            xp.nan_to_num(z),
             log_density,
-            jnp.where(log_density > -jnp.inf, log_density - log_proposal, -jnp.inf),
+            xp.where(log_density > -xp.inf, log_density - log_proposal, -xp.inf),
         )
 
     def spread(self) -> tuple[Float[Array, " p"], Float[Array, "p p"], Float[Array, ""]]:
@@ -95,26 +99,25 @@ class Weighted(NamedTuple):
         return mean, product((self.z - mean).T * shares, self.z - mean), effective_size(tempered)
 
 
-@functools.partial(jax.jit, static_argnames=["count", "power"])
-def resampled(points: Weighted, key: PRNGKeyArray, count: int, power: float = 1.0) -> tuple[Array, Array]:
+@compiled
+def resampled(points: Weighted, key: Key, count: int, power: float = 1.0) -> tuple[Array, Array]:
     """Equally weighted points and their log densities, in random order. A `power` below 1 disperses them."""
     offset_key, order_key = jax.random.split(key)
-    cumulative = jnp.cumsum(jax.nn.softmax(power * points.log_weights))
-    chosen = jnp.searchsorted(
-        cumulative, cumulative[-1] * (jnp.arange(count) + 1 - jax.random.uniform(offset_key)) / count
-    )
-    chosen = jax.random.permutation(order_key, chosen)
+    shares = jax.nn.softmax(power * points.log_weights)
+    chosen = systematic(offset_key, shares, count)
+    # If the shares round to a total below 1, the last point may be chosen although it is infeasible.
+    chosen = jax.random.permutation(order_key, jnp.where(shares[chosen] > 0, chosen, shares.argmax()))
     return points.z[chosen], points.log_density[chosen]
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _prior_points(target: StandardPosterior, key: PRNGKeyArray, count: int) -> tuple[Array, Array]:
-    z = jax.vmap(target.standardise)(target.prior.draw(key, count, target.centre))
+@compiled
+def _prior_points(target: StandardPosterior, key: Key, count: int) -> tuple[Array, Array]:
+    z = target.standardise(target.prior.draw(key, count, target.centre))
     return z, jax.vmap(target.log_prior)(z)
 
 
-def from_prior(target: StandardPosterior, key: PRNGKeyArray, count: int, meter: Meter) -> Weighted:
-    z, log_prior = _prior_points(target, key, count)
+def from_prior(target: StandardPosterior, key: Key, count: int, meter: Meter) -> Weighted:
+    z, log_prior = _prior_points(target, key, count=count)
     return Weighted.of(z, meter.in_steps(functools.partial(log_densities, target), z), log_prior)
 
 
@@ -125,7 +128,7 @@ class _Stages(eqx.Module):
     prior_first: bool = eqx.field(static=True)
 
 
-@jax.jit
+@compiled
 def _reweighted(target: StandardPosterior, stages: _Stages, done: Int[Array, ""]) -> Weighted:
     """Every point so far, against the mixture of every proposal so far."""
     z = stages.z.reshape(-1, stages.z.shape[-1])
@@ -136,11 +139,11 @@ def _reweighted(target: StandardPosterior, stages: _Stages, done: Int[Array, ""]
     return Weighted.of(z, stages.log_density.ravel(), mixture.astype(z.dtype))
 
 
-@jax.jit
+@compiled
 def _proposed(
-    target: StandardPosterior, stages: _Stages, stage: Int[Array, ""], key: PRNGKeyArray
+    target: StandardPosterior, stages: _Stages, stage: Int[Array, ""], key: Key
 ) -> tuple[_Stages, Array]:
-    key, size = jax.random.fold_in(key, stage), stages.z.shape[1]
+    size = stages.z.shape[1]
     last = jax.tree.map(lambda field: field[jnp.maximum(stage - 1, 0)], stages.proposals)
     mean, covariance, ess = _reweighted(target, stages, stage).spread()
     # A little of the last scale keeps the new one of full rank. With no feasible point yet, look further.
@@ -155,27 +158,17 @@ def _proposed(
     return dataclasses.replace(stages, proposals=proposals, z=stages.z.at[stage].set(z)), z
 
 
-@functools.partial(jax.jit, static_argnames=["count", "size", "prior_first"])
 def _no_stages(centre: Array, covariance: Array, count: int, size: int, prior_first: bool) -> _Stages:
-    proposals = jax.tree.map(lambda field: jnp.stack([field] * count), StudentProposal.of(centre, covariance))
-    return _Stages(
-        proposals,
-        jnp.zeros((count, size, len(centre)), centre.dtype),
-        jnp.full((count, size), -jnp.inf, centre.dtype),
-        prior_first,
-    )
-
-
-@jax.jit
-def _filled(stages: _Stages, stage: Int[Array, ""], values: Array) -> _Stages:
-    return dataclasses.replace(stages, log_density=stages.log_density.at[stage].set(values))
+    proposals = jax.tree.map(lambda field: xp.stack([field] * count), StudentProposal.of(centre, covariance))
+    z = xp.zeros((count, size, len(centre)), centre.dtype)
+    return _Stages(proposals, z, xp.full((count, size), -xp.inf, centre.dtype), prior_first)
 
 
 def amis(
     target: StandardPosterior,
     centre: Array,
     covariance: Array,
-    key: PRNGKeyArray,
+    key: Key,
     count: int,
     size: int,
     meter: Meter,
@@ -187,17 +180,15 @@ def amis(
     """
 
     def add_stage(stage: Any, stages: _Stages) -> _Stages:
-        stages, z = _proposed(target, stages, stage, key)
+        stages, z = _proposed(target, stages, stage, keys[stage])
         meter.advance(1 / count)
-        return _filled(stages, stage, log_densities(target, z))
+        return dataclasses.replace(
+            stages, log_density=with_row(stages.log_density, stage, log_densities(target, z))
+        )
 
-    stages = repeat(
-        add_stage,
-        _no_stages(centre, covariance, count, size, explore and target.prior.can_draw(len(centre))),
-        count,
-        is_traced(target, centre, key),
-    )
-    return _reweighted(target, stages, jnp.int32(count))
+    keys, prior_first = split(key, count), explore and target.prior.can_draw(len(centre))
+    stages = repeat(count, add_stage, _no_stages(centre, covariance, count, size, prior_first))
+    return _reweighted(target, stages, xp.int32(count))
 
 
 class IndependenceRun(NamedTuple):
@@ -207,26 +198,26 @@ class IndependenceRun(NamedTuple):
     failures: Int[Array, ""]
 
 
-@functools.partial(jax.jit, static_argnames="count")
-def _tailored(pilot: Weighted, key: PRNGKeyArray, count: int) -> tuple[StudentProposal, Array]:
+@compiled
+def _tailored(pilot: Weighted, key: Key, count: int) -> tuple[StudentProposal, Array]:
     mean, covariance, _ = pilot.spread()
-    proposal = StudentProposal.of(mean, 0.9 * covariance)
+    proposal = StudentProposal.of(mean, _TAILORED_SCALE * covariance)
     return proposal, proposal.draw(key, count, CHAIN_DF)
 
 
-@functools.partial(jax.jit, static_argnames=["chains", "thinning"])
+@compiled
 def accepted(
     pilot: Weighted,
     proposal: Any,
     z: Array,
     values: Array,
-    key: PRNGKeyArray,
+    key: Key,
     chains: int,
     thinning: int,
 ) -> IndependenceRun:
     """Independence chains through the points z, from a `StudentProposal` or a mixture of them."""
     start_key, accept_key = jax.random.split(key)
-    first_z, first_values = resampled(pilot, start_key, chains, 0.5)
+    first_z, first_values = resampled(pilot, start_key, chains, DISPERSING)
     z, values = jnp.vstack([first_z, z]), jnp.append(first_values, values)
     ratios = (values - proposal.log_density(z, CHAIN_DF)).reshape(-1, chains)
     slack = jax.random.exponential(accept_key, ratios.shape, ratios.dtype)
@@ -247,21 +238,14 @@ def accepted(
 def independence(
     target: StandardPosterior,
     pilot: Weighted,
-    key: PRNGKeyArray,
+    key: Key,
     chains: int,
     draws: int,
     thinning: int,
     meter: Meter,
 ) -> IndependenceRun:
     """Metropolis-Hastings with one Student-t proposal, tailored to the pilot's weights."""
-    proposal_key, chain_key = jax.random.split(key)
-    proposal, z = _tailored(pilot, proposal_key, chains * draws * thinning)
-    return accepted(
-        pilot,
-        proposal,
-        z,
-        meter.in_steps(functools.partial(log_densities, target), z),
-        chain_key,
-        chains,
-        thinning,
-    )
+    proposal_key, chain_key = split(key, 2)
+    proposal, z = _tailored(pilot, proposal_key, count=chains * draws * thinning)
+    values = meter.in_steps(functools.partial(log_densities, target), z)
+    return accepted(pilot, proposal, z, values, chain_key, chains=chains, thinning=thinning)

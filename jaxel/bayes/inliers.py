@@ -6,7 +6,6 @@ share of inliers v has a Beta(9, 1) prior restricted to v > 1/2, and is integrat
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,6 +15,7 @@ from jaxtyping import Array, Float
 from jaxel.bayes.density import StandardPosterior
 from jaxel.dual.root import Problem, find_root
 from jaxel.models.estimate import first_estimate
+from jaxel.runtime.compiling import compiled
 
 _PRIOR = 9, 1
 _TRIMMED = np.array([0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4])
@@ -30,7 +30,7 @@ def flagged_log_density(
     return jnp.where(2 * inliers > problem.size, value + betaln(a, b) + jnp.log(betainc(b, a, 0.5)), -jnp.inf)
 
 
-@jax.jit
+@compiled
 def first_flags(
     target: StandardPosterior,
 ) -> tuple[Float[Array, "starts p"], Float[Array, "starts n"], Float[Array, " starts"]]:

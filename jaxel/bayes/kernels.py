@@ -7,12 +7,15 @@ import blackjax
 import jax
 import jax.numpy as jnp
 from blackjax.mcmc.hmc import HMCState
+from blackjax.mcmc.metrics import Metric
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.host import Key
 from jaxel.bayes.inliers import flagged_log_density
 from jaxel.runtime.arrays import choose, product
+from jaxel.runtime.precision import cast
 
 _MOST_DOUBLINGS = 8
 _MOST_FLIPS = 50
@@ -21,7 +24,9 @@ _MOST_FLIPS = 50
 class Setting(NamedTuple):
     target: StandardPosterior
     step_size: Float[Array, ""]
-    covariance: Float[Array, "p p"]
+    root: Float[Array, "p p"]
+    """The Cholesky factor of the posterior's covariance."""
+    metric: Metric
     leapfrog_steps: Int[Array, ""]
 
 
@@ -38,28 +43,36 @@ def _failures(*ends: Any) -> Int[Array, ""]:
     return sum(jnp.int32(jnp.isnan(end.logdensity) & jnp.isfinite(end.position).all()) for end in ends)  # type: ignore[return-value]
 
 
-def _hmc(key: PRNGKeyArray, state: HMCState, flags: None, setting: Setting) -> Move:
-    state, info = blackjax.hmc.build_kernel()(
-        key, state, setting.target.log_density, setting.step_size, setting.covariance, setting.leapfrog_steps
-    )
+def _by_blackjax(
+    kernel: Callable, key: Key, state: HMCState, setting: Setting, steps: Any
+) -> tuple[HMCState, Any]:
+    """blackjax moves in JAX's default float, which under x64 may be wider than the model's."""
+    dtype, wide = state.position.dtype, jnp.result_type(float)
+
+    def log_density(z: Array) -> Array:
+        return setting.target.log_density(z.astype(dtype)).astype(wide)
+
+    moved = kernel(key, cast(state, wide), log_density, setting.step_size.astype(wide), setting.metric, steps)
+    return cast(moved, dtype)
+
+
+def _hmc(key: Key, state: HMCState, flags: None, setting: Setting) -> Move:
+    state, info = _by_blackjax(blackjax.hmc.build_kernel(), key, state, setting, setting.leapfrog_steps)
     return Move(state, flags, info.acceptance_rate, info.is_divergent, _failures(info.proposal))
 
 
-def _nuts(key: PRNGKeyArray, state: HMCState, flags: None, setting: Setting) -> Move:
-    arguments = setting.target.log_density, setting.step_size, setting.covariance, _MOST_DOUBLINGS
-    state, info = blackjax.nuts.build_kernel()(key, state, *arguments)
+def _nuts(key: Key, state: HMCState, flags: None, setting: Setting) -> Move:
+    state, info = _by_blackjax(blackjax.nuts.build_kernel(), key, state, setting, _MOST_DOUBLINGS)
     failures = _failures(info.trajectory_leftmost_state, info.trajectory_rightmost_state)
     return Move(state, flags, info.acceptance_rate, info.is_divergent, failures)
 
 
-def _random_walk(key: PRNGKeyArray, state: HMCState, flags: Array | None, setting: Setting) -> Move:
+def _random_walk(key: Key, state: HMCState, flags: Array | None, setting: Setting) -> Move:
     """Several steps to a draw, since each moves so little. With flags, further steps each flip one."""
     target, (p,), dtype = setting.target, state.position.shape, state.position.dtype
     steps, flips = 2 + 2 * p, 0 if flags is None else min(len(flags) // 2, _MOST_FLIPS)
     move_key, flip_key, accept_key = jax.random.split(key, 3)
-    moves = setting.step_size * product(
-        jax.random.normal(move_key, (steps, p), dtype), jnp.linalg.cholesky(setting.covariance).T
-    )
+    moves = setting.step_size * product(jax.random.normal(move_key, (steps, p), dtype), setting.root.T)
     rows = jax.random.randint(flip_key, (flips,), 0, target.model.rows(target.centre).size.astype(int))
 
     def step(
@@ -88,7 +101,7 @@ def _random_walk(key: PRNGKeyArray, state: HMCState, flags: Array | None, settin
 
 
 class Kernel(NamedTuple):
-    move: Callable[[PRNGKeyArray, HMCState, Any, Setting], Move]
+    move: Callable[[Key, HMCState, Any, Setting], Move]
     acceptance: float
     """What the step size is tuned to give."""
 

@@ -1,21 +1,23 @@
 """A mixture of Student-t proposals, fitted by population Monte Carlo (Cappé and others 2008)."""
 
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.bayes.batch import log_densities, repeat
+from jaxel.bayes.batch import log_densities
 from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.host import Key, split
 from jaxel.bayes.importance import CHAIN_DF, StudentProposal, Weighted, least_ess
 from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct
-from jaxel.runtime.arrays import choose
-from jaxel.runtime.precision import is_traced
+from jaxel.runtime.arrays import choose, scan
+from jaxel.runtime.compiling import compiled
 
 _COMPONENTS = 64
 _EQUAL_SHARE = 0.2  # Of the points. A component that has yet to find its mass still gets some.
@@ -36,7 +38,7 @@ class MixtureProposal(NamedTuple):
             self.masses.dtype
         ) / self.used.sum()
 
-    def draw(self, key: PRNGKeyArray, count: int, df: int) -> tuple[Array, Int[Array, " count"]]:
+    def draw(self, key: Key, count: int, df: int) -> tuple[Array, Int[Array, " count"]]:
         """Points, and the component that each came from."""
         choice_key, noise_key = jax.random.split(key)
         centres, roots = self.components
@@ -55,7 +57,7 @@ class MixtureProposal(NamedTuple):
         return lax.fori_loop(0, self.used.sum(), add, jnp.full(len(z), -jnp.inf, z.dtype))
 
 
-@jax.jit
+@compiled
 def mixture_of(scouts: Scouts) -> MixtureProposal:
     """A component at each mode, and then at the other scouts that have most mass."""
     log_mass = scouts.log_mass - scouts.log_mass.max()
@@ -99,43 +101,34 @@ def _refitted(mixture: MixtureProposal, points: Weighted, chosen: Int[Array, " p
     return MixtureProposal(components, masses, mixture.used)
 
 
-@jax.jit
-def _proposed(mixture: MixtureProposal, key: PRNGKeyArray, stage: Int[Array, ""]) -> tuple[Array, Array]:
-    return mixture.draw(jax.random.fold_in(key, stage), _STAGE_SIZE, CHAIN_DF)
+@compiled
+def _proposed(mixture: MixtureProposal, key: Key) -> tuple[Array, Array]:
+    return mixture.draw(key, _STAGE_SIZE, CHAIN_DF)
 
 
-@jax.jit
+@compiled
 def _learnt(
-    mixture: MixtureProposal, z: Array, chosen: Array, values: Array, stage: Array
+    mixture: MixtureProposal, z: Array, chosen: Array, values: Array, adapts: Bool[Array, ""]
 ) -> tuple[MixtureProposal, Weighted]:
     points = Weighted.of(z, values, mixture.log_density(z, CHAIN_DF))
-    return choose(stage < _ADAPTING_STAGES, _refitted(mixture, points, chosen), mixture), points
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _stored(kept: Weighted, points: Weighted, stage: Array) -> Weighted:
-    place = jnp.maximum(stage - _ADAPTING_STAGES, 0)
-    return jax.tree.map(lambda fields, field: fields.at[place].set(field), kept, points)
+    return choose(adapts, _refitted(mixture, points, chosen), mixture), points
 
 
 def adapt_and_draw(
-    target: StandardPosterior, mixture: MixtureProposal, key: PRNGKeyArray, count: int
+    target: StandardPosterior, mixture: MixtureProposal, key: Key, count: int
 ) -> tuple[MixtureProposal, Weighted]:
     """The mixture after it has adapted, and `count` fresh points from it.
 
     One loop does both, so that a trace holds the solver once.
     """
 
-    def one_stage(stage: Any, state: tuple[MixtureProposal, Weighted]) -> tuple[MixtureProposal, Weighted]:
-        z, chosen = _proposed(state[0], key, stage)
-        mixture, points = _learnt(state[0], z, chosen, log_densities(target, z), stage)
-        return mixture, _stored(state[1], points, stage)
+    def one_stage(mixture: MixtureProposal, order: tuple[Key, Array]) -> tuple[MixtureProposal, Weighted]:
+        key, adapts = order
+        z, chosen = _proposed(mixture, key)
+        return _learnt(mixture, z, chosen, log_densities(target, z), adapts)
 
-    stages, dtype = -(-count // _STAGE_SIZE), target.centre.dtype
-    empty = Weighted._make(
-        np.zeros((stages, _STAGE_SIZE, *shape), dtype) for shape in (target.centre.shape, (), ())
+    stages = _ADAPTING_STAGES + math.ceil(count / _STAGE_SIZE)
+    mixture, points = scan(one_stage, mixture, (split(key, stages), np.arange(stages) < _ADAPTING_STAGES))
+    return mixture, Weighted._make(
+        field[_ADAPTING_STAGES:].reshape(-1, *field.shape[2:])[:count] for field in points
     )
-    mixture, kept = repeat(
-        one_stage, (mixture, empty), _ADAPTING_STAGES + stages, is_traced(target, mixture, key)
-    )
-    return mixture, jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:])[:count], kept)

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 import jaxel
 from jaxel.bayes import evidence
 from jaxel.bayes.density import StandardPosterior
+from jaxel.bayes.diagnostics import tail_ess
+from jaxel.bayes.host import Key, conduct
 from jaxel.bayes.importance import Weighted
 from jaxel.bayes.prior import Prior
 from jaxel.bayes.ties import cells_of
@@ -19,6 +21,7 @@ from jaxel.models import views
 from jaxel.runtime import precision
 from jaxel.runtime.batches import if_needed
 from jaxel.runtime.checks import check_level, suggestion
+from jaxel.runtime.compiling import stepwise
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 from jaxel.runtime.text import html_table
 
@@ -42,15 +45,23 @@ class Trace(NamedTuple):
     z: Float[Array, "draws p"]
     log_density: Float[Array, " draws"]
     weighted: Weighted | None
-    key_data: Int[Array, " 2"]
+    key: Key
     redrawn: "Redrawn | None"
 
 
-@jax.jit
-def _tail_ess(draws: Float[Array, "chains draws p"]) -> Float[Array, " p"]:
-    from blackjax import diagnostics
+@stepwise("method")
+def _evidence_of(trace: Trace, ess: Float[Array, " p"], method: str) -> evidence.Evidence:
+    def afresh(key: Key) -> evidence.Evidence:
+        if method == "chib_jeliazkov":
+            return evidence.by_chib_jeliazkov(trace.target, trace.z, trace.log_density, ess.min(), key)
+        if trace.weighted is not None:
+            return evidence.of_weights(trace.target, trace.weighted)
+        return evidence.by_importance(trace.target, trace.z, key)
 
-    return diagnostics.ess_tail(draws).ravel()
+    if trace.redrawn is None:
+        return afresh(trace.key)
+    happened, *known = trace.redrawn
+    return if_needed(~happened, afresh, trace.key, known[_ESTIMATORS.index(method)])
 
 
 _marginal_density = jax.jit(Prior.marginal_density, static_argnums=1)
@@ -109,7 +120,7 @@ class Posterior:
         """The effective sample size of the 5% and 95% quantiles. For a weighted sampler, `ess`."""
         if self.pareto_k is not None:
             return self.ess
-        return precision.call(_tail_ess, self.draws) + 0 * self.ess  # NaN for a declined parameter.
+        return precision.call(functools.partial(conduct, tail_ess), self.draws)
 
     def quantile(self, probability: Any) -> Float[AnyArray, "..."]:
         """Of each parameter. Several probabilities add a last axis."""
@@ -137,24 +148,7 @@ class Posterior:
                 "every direction, and a batch gives it only inside vmap"
             )
         self._trace.target.prior.require_proper(self.names, "the marginal likelihood")
-
-        def afresh(trace: Trace, ess: Array) -> evidence.Evidence:
-            key = precision.as_key(trace.key_data)
-            if method == "chib_jeliazkov":
-                return evidence.by_chib_jeliazkov(trace.target, trace.z, trace.log_density, ess.min(), key)
-            if trace.weighted is not None:
-                return evidence.of_weights(trace.target, trace.weighted)
-            return evidence.by_importance(trace.target, trace.z, key)
-
-        def estimate(trace: Trace, ess: Array) -> evidence.Evidence:
-            if trace.redrawn is None:
-                return afresh(trace, ess)
-            happened, *known = trace.redrawn
-            return if_needed(
-                ~happened, functools.partial(afresh, trace), ess, known[_ESTIMATORS.index(method)]
-            )
-
-        return precision.call(estimate, self._trace, self.ess)
+        return precision.call(functools.partial(conduct, _evidence_of, method=method), self._trace, self.ess)
 
     @functools.cached_property
     def _evidence(self) -> Any:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 from jaxel.bayes.supports import has_point_mass, log_density, support_ends, unwrapped
 from jaxel.models.model import Model
 from jaxel.models.parameters import positions, unflatten
+from jaxel.runtime.arrays import xp
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import is_traced
 
@@ -94,11 +95,13 @@ class Prior(eqx.Module):
 
     def narrowed(self, model_bounds: Float[np.ndarray, "2 p"]) -> Float[Array, "2 p"]:
         """The part of the model's bounds that this prior's support leaves."""
-        bounds = jnp.asarray(model_bounds)
+        lower, upper = xp.asarray(model_bounds)
         for term in self.terms:
-            entries, (lower, upper) = np.array(term.entries), support_ends(term.distribution)
-            bounds = bounds.at[0, entries].max(lower).at[1, entries].min(upper)
-        return bounds
+            places = np.arange(len(lower))[:, None] == np.array(term.entries)
+            least, most = (xp.asarray(end, lower.dtype) for end in support_ends(term.distribution))
+            lower = xp.maximum(lower, xp.where(places, least, -xp.inf).max(1))
+            upper = xp.minimum(upper, xp.where(places, most, xp.inf).min(1))
+        return xp.stack([lower, upper])
 
 
 def _term(distribution: Any, entries: list[int], role: str) -> _Term:

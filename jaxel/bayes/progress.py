@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxel.runtime.precision import is_traced
+from jaxel.runtime.arrays import is_on_host
 
 _PATIENCE = 2.0  # Seconds after the first step, which includes compiling.
 _POINTS_A_STEP = 2**14
@@ -47,10 +47,13 @@ class Meter:
 
     def in_steps(self, function: Callable[[Any], Any], points: Any) -> Any:
         """`function(points)`, a part at a time if it is not traced."""
-        if is_traced(points):
+        if not is_on_host():
             return function(points)
         parts = []
         for part in np.split(np.asarray(points), range(_POINTS_A_STEP, len(points), _POINTS_A_STEP)):
             parts.append(function(part))
             self.advance(len(part) / len(points))
         return np.concatenate(parts)
+
+
+SILENT = Meter()

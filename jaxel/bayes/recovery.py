@@ -5,23 +5,24 @@ mass that is known, and independence chains that propose from it give the new dr
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 
 from jaxel.bayes import evidence, importance
-from jaxel.bayes.batch import on_host
-from jaxel.bayes.draws import Draws, described
+from jaxel.bayes.draws import Draws
+from jaxel.bayes.host import Key, split
 from jaxel.bayes.mixture import MixtureProposal, adapt_and_draw, mixture_of
-from jaxel.bayes.scouts import Scouts, send_scouts
+from jaxel.bayes.scouts import Scouts, compiler_of_scouts, send_scouts
 from jaxel.bayes.start import Start
 from jaxel.dual.methods import Augmentation
-from jaxel.runtime.arrays import choose
+from jaxel.runtime.arrays import choose, is_on_host, xp
 from jaxel.runtime.batches import if_needed
-from jaxel.runtime.precision import is_traced, numpy_for
+from jaxel.runtime.compiling import compiled
 from jaxel.runtime.status import Status
 
 _FIRST_STARTS, _THOROUGH_STARTS = 32, 400
@@ -50,13 +51,16 @@ def _is_far(scouts: Scouts, z: Float[Any, "points p"]) -> Bool[Any, " points"]:
 
 
 def _shows_missed_mass(scouts: Scouts, z: Float[Any, "draws p"], slack: float = 0) -> Bool[Any, ""]:
-    numpy, far = numpy_for(scouts, z), _is_far(scouts, scouts.z)
+    far = _is_far(scouts, scouts.z)
     unvisited = scouts.distances(0, scouts.z) > _BEYOND_THE_DRAWS * scouts.distances(0, z).max()
-    least = numpy.log(numpy.where(unvisited, _UNVISITED_MASS, _VISITED_MASS))
-    return (far & (scouts.log_mass + slack > numpy.where(far, -np.inf, scouts.log_mass).max() + least)).any()
+    least = xp.log(xp.where(unvisited, _UNVISITED_MASS, _VISITED_MASS))
+    return (far & (scouts.log_mass + slack > xp.where(far, -np.inf, scouts.log_mass).max() + least)).any()
 
 
-@np.errstate(all="ignore")
+def compiler_of_first_look(start: Start) -> Callable[[], bool]:
+    return compiler_of_scouts(start, start.centre[None], _FIRST_STARTS)
+
+
 def _first_look(start: Start, z: Float[Any, "draws p"], best: Float[Any, "1 p"]) -> bool:
     """Whether a few scouts show missed mass. If their approximation is clear, the solver is not compiled."""
     scouts = send_scouts(start, best, _FIRST_STARTS)
@@ -65,10 +69,10 @@ def _first_look(start: Start, z: Float[Any, "draws p"], best: Float[Any, "1 p"])
         or (scouts.at_mode & _is_far(scouts, scouts.z)).any()
         or isinstance(start.target.method, Augmentation)  # Added rows defeat the approximation.
     )
-    return doubtful and _shows_missed_mass(scouts.solved(start.target), z)
+    return doubtful and _shows_missed_mass(scouts.solved(start.target, few=start.chains is not None), z)
 
 
-@jax.jit
+@compiled
 def _best(
     start: Start,
     scouts: Scouts,
@@ -90,45 +94,44 @@ def _best(
     )
 
 
-def _redrawn(start: Start, old: Draws, scouts: Scouts, key: PRNGKeyArray) -> tuple[Draws, Redrawn]:
-    target, keys, total = start.target, jax.random.split(key, 3), old.log_density.size
+def _redrawn(start: Start, old: Draws, scouts: Scouts, key: Key) -> tuple[Draws, Redrawn]:
+    target, keys, total = start.target, split(key, 3), old.log_density.size
     thinning = _THINNING
     mixture, points = adapt_and_draw(target, mixture_of(scouts), keys[0], total * thinning)
     # If the mixture fits badly, it adapts further and more proposals go to a draw. A trace cannot decide so.
-    if not is_traced(points):
+    if is_on_host():
         enough = (
             float(importance.weight_diagnostics(points.log_weights)[0]) / total / _EFFECTIVE_POINTS_A_DRAW
         )
         if 0 < enough < 1:
             thinning = min(_MOST_THINNING, math.ceil(thinning / enough))
             mixture, points = adapt_and_draw(target, mixture, keys[1], total * thinning)
-    run = importance.accepted(points, mixture, points.z, points.log_density, keys[2], len(old.z), thinning)
-    new = Draws(run.z, run.log_density, *described(target, run.z, jnp.int32(Status.CONVERGED)))
+    run = importance.accepted(
+        points, mixture, points.z, points.log_density, keys[2], chains=len(old.z), thinning=thinning
+    )
+    new = Draws.of(target, run.z, run.log_density)
     if old.acceptance is not None:
         new = new._replace(acceptance=run.acceptance)
     else:
         size, pareto_k = importance.weight_diagnostics(points.log_weights)
-        new = new._replace(rhat=old.rhat, ess=jnp.minimum(new.ess, size), pareto_k=pareto_k)
+        new = new._replace(rhat=old.rhat, ess=xp.minimum(new.ess, size), pareto_k=pareto_k)
     return _best(start, scouts, old, new, mixture, points)
 
 
-def recovered(start: Start, draws: Draws, status: Any, key: PRNGKeyArray) -> tuple[Draws, Redrawn]:
+def recovered(start: Start, draws: Draws, status: Any, key: Key) -> tuple[Draws, Redrawn]:
     """The same draws, unless there is evidence that they missed some of the posterior."""
-    z, values, ess = on_host((draws.z, draws.log_density, draws.ess))
-    z, numpy = z.reshape(values.size, -1), numpy_for(z)
-    known = z[numpy.append(values.argmax(), np.linspace(0, len(z) - 1, _KNOWN_DRAWS, dtype=int))]
+    z = draws.z.reshape(draws.log_density.size, -1)
+    known = z[xp.append(draws.log_density.argmax(), np.linspace(0, len(z) - 1, _KNOWN_DRAWS, dtype=int))]
 
     def search(count: int) -> Scouts:
         return send_scouts(start, known, count).solved(start.target)
 
-    if traced := is_traced(z):
-        missed = _shows_missed_mass(scouts := search(_TRACED_STARTS), z)
-    else:
-        missed = _first_look(start, z, known[:1])
+    scouts = None if is_on_host() else search(_TRACED_STARTS)
+    missed = _first_look(start, z, known[:1]) if scouts is None else _shows_missed_mass(scouts, z)
     unknown = evidence.Evidence(*np.full(2, np.nan, z.dtype))
     return if_needed(
-        (status == Status.CONVERGED) & (missed | (ess.min() < _POOR_ESS * len(z))),
-        lambda key: _redrawn(start, draws, scouts if traced else search(_THOROUGH_STARTS), key),
+        (status == Status.CONVERGED) & (missed | (draws.ess.min() < _POOR_ESS * len(z))),
+        lambda key: _redrawn(start, draws, scouts or search(_THOROUGH_STARTS), key),
         key,
         (draws, Redrawn(np.False_, unknown, unknown)),  # type: ignore[arg-type]
     )

@@ -3,18 +3,18 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxel.bayes.checks import check_mixing
 from jaxel.bayes.declining import Declined, on_plane
+from jaxel.bayes.host import conduct, key_data
 from jaxel.bayes.kernels import KERNELS
 from jaxel.bayes.posterior import Posterior
 from jaxel.bayes.prior import Prior, as_prior
-from jaxel.bayes.progress import Meter
+from jaxel.bayes.progress import SILENT, Meter
 from jaxel.bayes.samplers import Plan, run_sampler
-from jaxel.bayes.start import find_start, prepared
+from jaxel.bayes.start import prepared
 from jaxel.dual.methods import Method, as_method
 from jaxel.models.jumps import may_jump
 from jaxel.models.model import Model, check_is_model
@@ -63,35 +63,23 @@ def _draw(model: Model, prior: Any, method: Method, plan: Plan, key: Any) -> Pos
         raise ValueError(f"chains × draws × parameters must be at most {_MOST_NUMBERS:,}")
     check_memory(4 * plan.points_held * len(model.names), "the draws")
     parsed = as_prior(prior, model)
+    traced = precision.is_traced(model, parsed, key)
 
     def run(model: Model, prior: Prior, key: Any) -> Posterior:
-        traced, (start_key, run_key) = (
-            precision.is_traced(model, prior, key),
-            jax.random.split(precision.as_key(key)),
-        )
         model = prepared(model, traced)
         sampler = _chosen(plan.sampler, model, prior)
         if sampler in KERNELS or sampler == "robust":  # Only Markov chains hold their moments side by side.
             check_memory(
                 plan.chains * model.num_independent_rows * len(model.names), f"{plan.chains:,} chains"
             )
-        climbs = sampler in ("hmc", "nuts") or (
-            bool(model.traits.smooth) and sampler not in ("prior", "robust")
-        )
-        start = find_start(model, prior, method, start_key, plan.chains, climbs)
-        return run_sampler(
-            start,
-            dataclasses.replace(plan, sampler=sampler, meter=Meter() if traced else plan.meter),
-            run_key,
-        )
+        chosen = dataclasses.replace(plan, sampler=sampler, meter=SILENT if traced else plan.meter)
+        return conduct(run_sampler, model, prior, key_data(key), method=method, plan=chosen)
 
-    if precision.is_traced(model, parsed, key):
+    if traced:
         return precision.call(run, model, parsed, key)
 
     def at_once(model: Model, prior: Prior) -> Posterior:
-        posterior = precision.to_numpy(
-            run(precision.cast(model, np.float64), precision.cast(prior, np.float64), key)
-        )
+        posterior = run(precision.cast(model, np.float64), prior, key)
         return dataclasses.replace(posterior, notes=model.notes)
 
     with precision.float64_scope(), plan.meter:

@@ -4,6 +4,8 @@ Scouts use the normal approximation to the moments' mean. It needs no solver, an
 hull, so Gauss-Newton steps can find a narrow mode from a long way off.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +15,13 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from jaxel.bayes.batch import log_densities
+from jaxel.bayes.batch import cheap_log_densities, log_densities
 from jaxel.bayes.density import StandardPosterior
 from jaxel.bayes.start import Start
 from jaxel.bayes.tails import profile_directions
 from jaxel.models.estimate import jacobian, rooted_rows
-from jaxel.runtime.arrays import product
-from jaxel.runtime.execute import run_one
-from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
+from jaxel.runtime.arrays import is_on_host, product, stop_gradient, xp
+from jaxel.runtime.execute import Effort, prepare_one, run_one
 
 # Distances are in standard errors.
 _RUNGS = np.r_[2 ** np.arange(2, 7.5, 0.5), 4.0 ** np.arange(4, 13)]
@@ -38,28 +39,29 @@ NEGLIGIBLE = 20  # A log mass this far below the largest.
 class Scouts(NamedTuple):
     """Points z, each with a normal approximation to the posterior around it."""
 
-    z: Float[AnyArray, "points p"]
-    root: Float[AnyArray, "points p p"]
+    z: Float[Array, "points p"]
+    root: Float[Array, "points p p"]
     """Lower triangular. `root @ root.T` is the precision."""
-    log_density: Float[AnyArray, " points"]
-    at_mode: Bool[AnyArray, " points"]
+    log_density: Float[Array, " points"]
+    at_mode: Bool[Array, " points"]
 
     @property
-    def log_mass(self) -> Float[AnyArray, " points"]:
+    def log_mass(self) -> Float[Array, " points"]:
         """Of each point's neighbourhood, by Laplace's approximation and up to a constant."""
-        numpy = numpy_for(self)
-        return self.log_density - numpy.log(self.root.diagonal(0, -2, -1)).sum(-1)
+        return self.log_density - xp.log(self.root.diagonal(0, -2, -1)).sum(-1)
 
-    def distances(self, scout: Any, z: Float[AnyArray, "others p"]) -> Float[AnyArray, " others"]:
+    def distances(self, scout: Any, z: Float[Array, "others p"]) -> Float[Array, " others"]:
         """From one scout, in its own standard deviations."""
         return (((z - self.z[scout]) @ self.root[scout]) ** 2).sum(-1) ** 0.5
 
-    def solved(self, target: StandardPosterior) -> "Scouts":
+    def solved(self, target: StandardPosterior, few: bool = False) -> "Scouts":
         """With true densities. The approximation stays where only the careful solver could replace it."""
-        numpy, always_careful = numpy_for(self), target.careful and not is_traced(self)
-        values = log_densities(target, self.z, None if always_careful else self.log_density)
+        if is_on_host() and target.effort == Effort.FULL:
+            values = log_densities(target, self.z, few)
+        else:
+            values = cheap_log_densities(target, self.z, self.log_density, few)
         usable = (values > -np.inf) & (self.log_density > -np.inf)
-        return self._replace(log_density=numpy.where(usable, values, -np.inf))
+        return self._replace(log_density=xp.where(usable, values, -np.inf))
 
 
 def _cholesky(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
@@ -130,7 +132,6 @@ def _far_points(target: StandardPosterior, home: Float[Array, " p"], count: int)
     """Rungs along the profiles that fall least, and starts for Gauss-Newton. Those out of bounds are NaN."""
     p, dtype, random = len(home), home.dtype, np.random.default_rng(0)
     theta, directions = target.constrain(home)[0], profile_directions(target, home, np.ones(p, bool))
-    standardise = jax.vmap(target.standardise)
 
     def along(directions: Array, distances: Any) -> Array:
         distances = np.r_[distances, -distances].astype(dtype)
@@ -138,7 +139,9 @@ def _far_points(target: StandardPosterior, home: Float[Array, " p"], count: int)
 
     flattest = directions
     if p > (ladders := max(3, count // _STARTS_A_LADDER)):
-        falls = lax.map(lambda z: -_misfit(target, z)[2], standardise(along(directions, _TRIAL_DISTANCE)))
+        falls = lax.map(
+            lambda z: -_misfit(target, z)[2], target.standardise(along(directions, _TRIAL_DISTANCE))
+        )
         flattest = directions[jnp.argsort(jnp.fmin(*falls.reshape(2, p)))[:ladders]]
     rungs = along(flattest, _RUNGS)
 
@@ -153,7 +156,7 @@ def _far_points(target: StandardPosterior, home: Float[Array, " p"], count: int)
         starts += [theta - 2 * jnp.diag(theta), along(directions, _AXIS_DISTANCE)]
     radii = np.geomspace(_NEAREST_START, _FARTHEST_START, count // 2, dtype=dtype)
     around = home + (radii / np.linalg.norm(normal[1], axis=1))[:, None] * normal[1]
-    z = standardise(jnp.vstack([rungs, *starts]))
+    z = target.standardise(jnp.vstack([rungs, *starts]))
     return z[: len(rungs)], jnp.vstack([home, 0 * home, around, z[len(rungs) :]])
 
 
@@ -184,13 +187,17 @@ def _scouts(
     return lax.scan(send, (0 * home, jnp.array(-jnp.inf, home.dtype)), orders)[1]
 
 
-def send_scouts(start: Start, known: Float[AnyArray, "known p"], count: int) -> Scouts:
+def send_scouts(start: Start, known: Float[Array, "known p"], count: int) -> Scouts:
     """The `known` points, then others from around the first of them, with approximate densities.
 
     `count` of them start at random, and as many among the modes, whatever the sampler's key.
     """
-    arguments = start.target, start.prior_precision, known
-    return run_one(_scouts, lax.stop_gradient(arguments) if is_traced(arguments) else arguments, count=count)
+    return run_one(_scouts, stop_gradient((start.target, start.prior_precision, known)), count=count)
+
+
+def compiler_of_scouts(start: Start, known: Float[Array, "known p"], count: int) -> Callable[[], bool]:
+    """A job for any thread."""
+    return functools.partial(prepare_one, _scouts, (start.target, start.prior_precision, known), count=count)
 
 
 def distinct(scouts: Scouts, priority: Float[Array, " points"], most: int) -> Scouts:

@@ -119,6 +119,14 @@ def run_one(core: Callable, arguments: tuple, traced_effort: Effort = Effort.FUL
         return until_decided(lambda effort: run_now(_with_effort(call, effort), leaves))
 
 
+def prepare_one(core: Callable, arguments: tuple, **settings: Any) -> bool:
+    """Compiles what `run_one` would try first, and says whether threads must take turns to run it."""
+    leaves, structure = jax.tree.flatten(arguments)
+    call = _with_effort(Call(core, tuple(settings.items()), _unnamed(structure)), Effort.PLAIN)
+    with precision.float64_scope():
+        return prepare_for_threads(call, _as_float64(leaves))[1]
+
+
 def _in_parts(call: Call, leaves_from: Callable[[int], list], count: int, size: int, entries: int = 0) -> Any:
     stepped, alone = None, False
     if count > size:

@@ -8,6 +8,8 @@ import statsmodels.formula.api as smf
 from scipy import stats
 
 import jaxel
+from jaxel.bayes.kernels import KERNELS
+from jaxel.runtime.execute import Effort
 from tests.oracles import HARD, REFERENCE, T3, table
 
 SKEWED = np.array(HARD["skewed-posterior"]["data"]["x"])
@@ -105,17 +107,27 @@ def test_singular_moments():
 
 
 @pytest.mark.parametrize("sampler", ["hmc", "nuts"])
-def test_a_chain_that_meets_an_undecided_point_repeats_with_care(sampler, compilations):
+def test_a_chain_that_meets_an_undecided_point_repeats_with_care(sampler, monkeypatch):
     # In a narrow band, where the search for the mode does not go, the second moment repeats the first.
     def moments(theta, row):
         return row[0] - theta, row[0] - theta + jnp.where(abs(theta - 1.2) < 0.01, 0, row[1])
 
     rows = np.c_[np.repeat(T3, 2), np.tile([-1.0, 1.0], 3)]
     model = jaxel.Model(moments, rows, 0.0, counts=np.full(6, 0.5))
-    with compilations() as seen:
-        posterior = jaxel.sample(model, sampler=sampler, draws=4000, key=1)
-    compiled = [event["fun_name"] for event in seen]
-    assert (compiled.count("jit(_find_start)"), compiled.count("jit(_run_chains)")) == (1, 2)
+    efforts, kernel = [], KERNELS[sampler]
+
+    def recorded(key, state, flags, setting):
+        efforts.append(setting.target.effort)
+        return kernel.move(key, state, flags, setting)
+
+    monkeypatch.setitem(KERNELS, sampler, kernel._replace(move=recorded))
+    posterior = jaxel.sample(model, sampler=sampler, draws=4000, key=1)
+    assert (efforts[0], efforts[-1], posterior._trace.target.effort) == (
+        Effort.PLAIN,
+        Effort.FULL,
+        Effort.PLAIN,
+    )
+    assert posterior.solver_failures == 0
     assert 0 < (abs(posterior.draws - 1.2) < 0.01).mean() < 0.02
     assert_moments(posterior, 0.411988, 0.313682**0.5)
 
@@ -129,6 +141,18 @@ def test_keys_decide_the_draws_and_new_data_compile_nothing(compilations):
     assert not np.array_equal(first.draws, jaxel.sample(jaxel.models.mean(SKEWED), key=4).draws)
     with compilations() as seen:
         jaxel.sample(jaxel.models.mean(SKEWED[:7] * 3))
+    assert not seen
+
+
+def test_a_first_posterior_compiles_few_programs_and_repeating_it_changes_no_draw(compilations):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)), columns=["foodexp", "income"])
+    with compilations() as seen:
+        first = jaxel.sample(model := jaxel.models.regression("foodexp ~ income", frame), draws=200)
+        assert "income" in repr(first)
+    assert len(seen) <= 8
+    with compilations() as seen:
+        for _ in range(17):  # A fit would be compiled whole by now.
+            np.testing.assert_array_equal(jaxel.sample(model, draws=200).draws, first.draws)
     assert not seen
 
 

@@ -251,6 +251,13 @@ def test_a_float32_trace_after_a_float64_call():
     np.testing.assert_allclose([eager.mean, traced], 0.411988, atol=0.06)
 
 
+def test_float32_input_stays_so_under_a_trace_with_x64(x64):
+    posterior = jax.jit(lambda x: jaxel.sample(models.mean(x)))(jnp.asarray(T3, jnp.float32))
+    nuts = jax.eval_shape(lambda x: jaxel.sample(models.mean(x), sampler="nuts"), T3.astype(np.float32))
+    assert posterior.draws.dtype == nuts.draws.dtype == np.float32
+    np.testing.assert_allclose([posterior.mean[0], posterior.sd[0] ** 2], [0.411988, 0.313682], atol=0.06)
+
+
 def test_the_check_of_monahan_and_boos():
     def check(n, build=models.mean):
         return bayes.check_validity(

@@ -43,10 +43,10 @@ def test_a_problem_past_a_limit_is_refused(call, cause):
 
 
 def test_chains_that_only_arrange_weighted_draws_need_no_memory_for_rows(monkeypatch):
-    def reached(*arguments):
+    def reached(*arguments, **settings):
         raise LookupError
 
-    monkeypatch.setattr(importlib.import_module("jaxel.bayes.sample"), "find_start", reached)
+    monkeypatch.setattr(importlib.import_module("jaxel.bayes.sample"), "run_sampler", reached)
     with pytest.raises(LookupError):
         jaxel.sample(models.mean(np.arange(1e6)), sampler="amis", chains=10**6, draws=10)
 
