@@ -16,6 +16,8 @@ from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.catalogue.regression import ResidualMoments
 from jaxel.models.estimate import inverse_root
 from jaxel.models.model import Model, _Joined, as_vector, check_is_model
+from jaxel.models.parameters import Parameters
+from jaxel.models.traits import Traits
 from jaxel.runtime import precision
 from jaxel.runtime.arrays import product
 from jaxel.runtime.functions import Function
@@ -90,9 +92,13 @@ def with_slack(model: Model, doubted: int | Sequence[int]) -> Model:
             f"{q} moments and {p} parameters allow at most {max(q - p, 0)} slacks, not {len(places)}"
         )
     chosen = tuple((places % q).tolist())
-    init = model.init, precision.numpy_for(g).zeros(len(places))
+    slacks = Parameters.read(precision.numpy_for(g).zeros(len(places)), [f"slack[{k}]" for k in chosen], None)
     directions = _unit_shifts(model.moments.rest, model.data, q)[np.array(chosen)]
-    return model.extended(_Slackened(model.moments, directions), init, [f"slack[{k}]" for k in chosen])
+    return model.replace(
+        moments=Function.of(_Slackened(model.moments, directions)),
+        parameters=model.parameters.followed_by(slacks),
+        traits=Traits(model.traits.smooth),
+    )
 
 
 @jax.jit

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Augmentation, Method, as_method
+from jaxel.models.likelihood import evaluate
 from jaxel.models.model import Model
 from jaxel.numerics.bounds import Box, Point
 from jaxel.runtime.arrays import product, xp
@@ -42,7 +43,7 @@ def log_posterior(
     tied data.
     """
     method, parsed, model = as_method(method), as_prior(prior, model), with_cells(model)
-    return lambda theta: model.evaluate(_log_posterior, theta, method, parsed)
+    return lambda theta: evaluate(_log_posterior, model, theta, method, parsed)
 
 
 class StandardPosterior(eqx.Module):

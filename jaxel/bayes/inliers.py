@@ -4,6 +4,7 @@ With K of n rows flagged, the posterior is prior(θ) R(θ; flagged rows) v^K (1 
 share of inliers v has a Beta(9, 1) prior restricted to v > 1/2, and is integrated out.
 """
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -48,7 +49,9 @@ def first_flags(
         flags = (jnp.argsort(jnp.argsort(distances)) < jnp.ceil((1 - share) * problem.size)).astype(
             theta.dtype
         )
-        theta = first_estimate(model.counting(flags), theta).params
+        theta = first_estimate(
+            model.replace(sampling=dataclasses.replace(model.sampling, counts=flags)), theta
+        ).params
         z = jnp.nan_to_num(target.standardise(theta))
         return (theta, flags), (
             z,

@@ -153,5 +153,5 @@ def as_prior(prior: Any, model: Model) -> Prior:
             raise ValueError("prior gives one parameter two distributions")
         return Prior(tuple(terms))
     if callable(prior) and not hasattr(prior, "log_prob"):
-        return Prior(function=Function.of(prior).with_closure(lambda: (model.init,)))
+        return Prior(function=Function.read(prior, model.init))
     return Prior((_term(prior, list(range(len(model.names))), "prior"),))

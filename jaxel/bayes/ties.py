@@ -5,7 +5,6 @@ which a continuous prior gives no mass. So each value's likelihood holds through
 halfway to its neighbours.
 """
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -94,9 +93,8 @@ def with_cells(model: Model) -> Model:
     if not is_traced(cells) and (cells.left == cells.right).all():
         return model
     weights = counts if observed.sampling_weights is None else counts * observed.sampling_weights
-    shared = model.extended(_InCells(model.moments), model.init, []).knowing(**model.traits._asdict())
-    shared.observations = dataclasses.replace(observed, data=(cells, shares_below(cells.x, weights, level)))
-    return shared
+    data = cells, shares_below(cells.x, weights, level)
+    return model.replace(moments=Function.of(_InCells(model.moments)), data=data)
 
 
 def cells_of(model: Model) -> TieCells | None:

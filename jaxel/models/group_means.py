@@ -68,7 +68,8 @@ def reparametrised(model: Model, dtype: Any) -> Model:
     at_zero = model.rows(jnp.zeros(len(model.names), dtype))  # There the moments are the values themselves.
     possible = jnp.where(_members(model, dtype) > 0, _rows(at_zero), jnp.nan)[len(at_zero.g) :]
     box = lax.stop_gradient(jnp.stack([jnp.nanmin(possible, 0), jnp.nanmax(possible, 0)]))
-    return model.reparametrised(of_group_means(model, model.moments), box)
+    moments, parameters = of_group_means(model, model.moments), model.parameters.within(box)
+    return model.replace(moments=moments, parameters=parameters).knowing(group_means=None)
 
 
 def contrast_problem(

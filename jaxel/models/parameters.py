@@ -1,5 +1,6 @@
 """A parameter of any structure, seen as a flat vector with names and bounds."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,16 +8,68 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxel.runtime.checks import suggestion
+from jaxel.runtime.arrays import xp
+from jaxel.runtime.checks import check_finite, suggestion
+from jaxel.runtime.limits import check_columns
 from jaxel.runtime.names import entry_names
-from jaxel.runtime.precision import AnyArray, as_numbers, numpy_for
+from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 Bound = tuple[float | None, float | None]
 Bounds = Bound | Sequence[Bound] | Mapping[str, Bound] | None
 
 _OPEN = np.array([[-np.inf], [np.inf]])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parameters:
+    init: PyTree
+    """A rough value of θ, which also fixes its structure."""
+    bounds: Float[AnyArray, "2 p"]
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    bounded: bool = dataclasses.field(metadata={"static": True})
+    """Whether `bounds` were imposed. If not they may still be finite, as the range of the support."""
+
+    @classmethod
+    def read(cls, init: Any, names: Sequence[str] | None, bounds: Bounds) -> "Parameters":
+        """From the arguments of `Model`."""
+        if names is not None and isinstance(init, dict) and list(init) != sorted(init):
+            raise ValueError(
+                f"JAX lists a dict in the order {sorted(init)}: write init and names in that order"
+            )
+        init = as_parameter(init, "init")
+        if not is_traced(init):
+            init = jax.tree.map(lambda leaf: np.array(leaf, np.float64), init)
+        check_columns(sum(map(np.size, leaves := jax.tree.leaves(init))), "the number of parameters")
+        names = _parameter_names(init, names)
+        for leaf in leaves:
+            check_finite(leaf, "init")
+        ends = _flat_bounds(bounds, names)
+        return cls(init, ends, names, bounds is not None and bool(np.isfinite(ends).any()))
+
+    @property
+    def start(self) -> Float[Array, " p"]:
+        """`init` as a vector within the bounds."""
+        flat = flatten(self.init, self.init)
+        return xp.clip(flat, *self.bounds) if self.bounded else xp.asarray(flat)
+
+    def confine(self, flat: Float[Array, " p"]) -> tuple[Float[Array, " p"], Bool[Array, ""]]:
+        """A θ at which the moments are safe to evaluate, and whether `flat` is outside the bounds."""
+        if not self.bounded:
+            return flat, xp.array(False)
+        outside = ((flat < self.bounds[0]) | (flat > self.bounds[1])).any()
+        return xp.where(outside, self.start, flat), outside
+
+    def within(self, bounds: Float[AnyArray, "2 p"]) -> "Parameters":
+        return Parameters(self.init, bounds, self.names, True)
+
+    def followed_by(self, others: "Parameters") -> "Parameters":
+        """For a θ that is the pair of the two."""
+        init, bounds = (self.init, others.init), (self.bounds, others.bounds)
+        names = _parameter_names(init, self.names + others.names)
+        return Parameters(init, numpy_for(bounds).hstack(bounds), names, self.bounded or others.bounded)
 
 
 def _is_list_of_numbers(node: Any) -> bool:
@@ -61,7 +114,7 @@ def _default_names(init: PyTree) -> list[str]:
     return names
 
 
-def parameter_names(init: PyTree, names: Sequence[str] | str | None) -> tuple[str, ...]:
+def _parameter_names(init: PyTree, names: Sequence[str] | str | None) -> tuple[str, ...]:
     if not (size := sum(leaf.size for leaf in jax.tree.leaves(init))):
         raise ValueError("init holds no parameters")
     if names is None:
@@ -81,7 +134,7 @@ def positions(name: str, names: Sequence[str], role: str) -> list[int]:
     raise ValueError(f"{role} names {name!r}, which is not a parameter: {suggestion(str(name), names)}")
 
 
-def flat_bounds(bounds: Bounds, names: Sequence[str]) -> Float[np.ndarray, "2 p"]:
+def _flat_bounds(bounds: Bounds, names: Sequence[str]) -> Float[np.ndarray, "2 p"]:
     """The lower and upper ends. A missing end is infinite."""
     if bounds is None:
         return _OPEN.repeat(len(names), 1)

@@ -11,8 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxel.models import data as tables
+from jaxel.models.columns import columns_read
+from jaxel.models.sampling import Sampling
 from jaxel.runtime.checks import RowError, check_finite
+from jaxel.runtime.data import as_rows, count_rows, named_columns
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
 MOST_BOUNDED_COLUMNS = 10  # Their box has 2 to this power corners.
@@ -30,20 +32,58 @@ class Support:
     automatic: bool = dataclasses.field(default=False, metadata={"static": True})
     """If so, a method that has no use for it leaves it out, instead of refusing."""
 
+    @classmethod
+    def of(cls, rows: PyTree, sampling: Sampling, binary: Any = np.False_) -> "Support":
+        """One that the user asked for."""
+        if not sampling.has_plain_rows:
+            raise ValueError(
+                "support needs independent rows: with cluster, block or sampling_weights, the possible "
+                "totals or weights of an unobserved unit are unknown. Leave out the support"
+            )
+        return cls(rows, binary)
 
-def read_rows(rows: Any, moments: Callable, init: PyTree, data: PyTree) -> Support:
-    """A user's own rows. They need the columns that the moments read."""
-    rows = tables.as_rows(rows, "support")
-    given, columns = tables.named_columns(rows), tables.named_columns(data)
-    for name in sorted(tables.columns_read(moments, init, data)):
-        shape = columns[name].shape[1:]
-        if name not in given or given[name].shape[1:] != shape or not given[name].ndim:
+
+def _in_dtype(values: AnyArray, dtype: Any) -> AnyArray:
+    """In the data's dtype, unless that would change them."""
+    if is_traced(values) or dtype.kind == "f":
+        return values
+    with np.errstate(invalid="ignore"):
+        return converted if ((converted := np.asarray(values).astype(dtype)) == values).all() else values
+
+
+def like_the_data(rows: Any, data: PyTree) -> PyTree:
+    """A user's own rows, in the structure of the data, with None for each column that they lack."""
+    given = named_columns(as_rows(rows, "support"))
+    matching = [
+        _in_dtype(given[name], x.dtype)
+        if name in given and given[name].ndim and given[name].shape[1:] == x.shape[1:]
+        else None
+        for name, x in named_columns(data).items()
+    ]
+    return jax.tree.structure(data).unflatten(matching)
+
+
+def typical_row(data: PyTree, rows: PyTree) -> PyTree:
+    """The shapes of one row, with dtypes that hold both the data and any `rows` of the support."""
+
+    def typical(values: AnyArray, possible: AnyArray | None = None) -> jax.ShapeDtypeStruct:
+        dtype = values.dtype if possible is None else np.promote_types(values.dtype, possible.dtype)
+        return jax.ShapeDtypeStruct(values.shape[1:], dtype)
+
+    return jax.tree.map(typical, data, *[rows] * (rows is not None))
+
+
+def check_rows(rows: PyTree, moments: Callable, init: PyTree, data: PyTree) -> None:
+    """They need the columns that the moments read."""
+    given, columns = named_columns(rows), named_columns(data)
+    for name in sorted(columns_read(moments, init, data)):
+        if name not in given:
+            shape = columns[name].shape[1:]
             raise ValueError(
                 f"support must hold rows like those of the data: {name} has rows of shape {shape}"
             )
         check_finite(given[name], name.replace("data", "support", 1))
-    tables.count_rows(rows, "support")
-    return Support(rows)
+    count_rows(rows, "support")
 
 
 def is_binary(values: Any) -> Bool[AnyArray, ""]:

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxel.models.model import Model, as_vector
+from jaxel.models.traits import Traits
 from jaxel.runtime.functions import Function
 
 LARGEST_HEAP = 0.5
@@ -43,4 +44,5 @@ def sharing_ties(model: Model, flat: Float[Array, " p"], wanted: Bool[Array, " q
     """
     lower, upper = (model.rows(_beside(flat, side)).total for side in (-1, 1))
     share = lax.stop_gradient(jnp.clip(lower / jnp.where(lower == upper, 1, lower - upper), 0, 1))
-    return model.extended(_Between(model.moments, wanted * (1 - share), wanted * share), model.init, ())
+    between = _Between(model.moments, wanted * (1 - share), wanted * share)
+    return model.replace(moments=Function.of(between), traits=Traits(model.traits.smooth))

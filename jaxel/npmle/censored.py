@@ -29,7 +29,6 @@ def _linearised(theta: Float[Array, " p"], row: dict[str, Array]) -> Float[Array
     return (row["member"][:, None] * (row["pseudo"] - _group_means(theta, len(row["member"])))).ravel()
 
 
-@jax.tree_util.register_pytree_node_class
 class CensoredMean(Model):
     """Its likelihood is not that of independent rows. Its rows serve only for a first estimate."""
 

@@ -36,9 +36,7 @@ def _values(of: Any, time: Float[AnyArray, " n"]) -> tuple[Float[AnyArray, "n d"
         try:
             return precision.call(function, time)
         except jax.errors.UnexpectedTracerError:  # It closes over a traced value.
-            return precision.call(
-                Function.__call__, Function.of(function).with_closure(lambda: (time,)), time
-            )
+            return precision.call(lambda read, time: read(time), Function.read(function, time), time)
 
     found = (
         evaluate(of)

@@ -12,6 +12,7 @@ import jax
 _VERSION = jax.__version_info__
 
 Tracer = jax.core.Tracer
+eval_jaxpr = jax.core.eval_jaxpr
 eval_context = jax.core.eval_context
 """Computes at once, even within a trace."""
 

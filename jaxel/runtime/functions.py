@@ -1,7 +1,9 @@
-"""Passing a user's function through `jit`."""
+"""Passing functions through `jit`, and reading a user's afresh each time that it is given."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import types
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import equinox as eqx
@@ -9,13 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, find_top_trace
 from jaxtyping import Array, PyTree
 
+from jaxel.runtime.fingerprints import fingerprint
 from jaxel.runtime.precision import is_traced
+from jaxel.runtime.programs import Program, Signature
 
-with jax.core.eval_context():
-    _UNTRACED = type(find_top_trace(()))
+
+def is_ours(function: Callable) -> bool:
+    """Whether it is written in jaxel and captures nothing, so that it need not be read."""
+    captures = isinstance(function, types.MethodType) or getattr(function, "__closure__", None)
+    return not captures and str(getattr(function, "__module__", "")).startswith("jaxel.")
 
 
 @jax.tree_util.register_dataclass
@@ -26,39 +32,79 @@ class Function:
     arrays: PyTree
     rest: PyTree = dataclasses.field(metadata={"static": True})
 
-    @classmethod
-    def of(cls, function: Callable) -> "Function":
+    @staticmethod
+    def of(function: Callable) -> "Function":
+        """For jaxel's own functions. Compiled code is kept by their identity."""
         if jax.tree_util.all_leaves([function]):
-            return cls(None, function)
-        return cls(*eqx.partition(function, eqx.is_array))
+            return Function(None, function)
+        return Function(*eqx.partition(function, eqx.is_array))
+
+    @staticmethod
+    def read(function: Callable, *examples: PyTree) -> "Function":
+        """A user's function as it is now, with its globals and attributes, for arguments like these.
+
+        Their floats may be of either precision. Derivatives reach any traced value that it closes over.
+        """
+        if is_ours(function):
+            return Function.of(function)
+        leaves, structure = jax.tree.flatten(function)
+        held = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves if eqx.is_array(x)]
+        call = _Rebuilt(structure, tuple(None if eqx.is_array(x) else x for x in leaves))
+        signature = Signature.of((held, *examples))
+        if (state := fingerprint(function)) is None:
+            program, captured = Program.of(call, signature)
+        else:
+            program, captured = _remembered(_Known(state, signature, call))
+            program = dataclasses.replace(program, function=call)
+        traced = [value if is_traced(value) else None for value in captured]
+        constants = [value if other is None else None for value, other in zip(captured, traced, strict=True)]
+        return _Reading((held, constants, traced), program)
 
     def __call__(self, *arguments: Any) -> Any:
         return (self.rest if self.arrays is None else eqx.combine(self.arrays, self.rest))(*arguments)
 
     def with_closure(self, examples: Callable[[], tuple[PyTree, ...]]) -> "Function":
-        """Makes leaves of any traced values that it closes over, so that derivatives reach them."""
-        if type(find_top_trace(())) is _UNTRACED:
-            return self
-        program = jax.make_jaxpr(lambda own, *arguments: own(*arguments))(self, *examples())
-        if not is_traced(program.consts):
-            return self
-        return Function.of(_Program(list(program.consts), self.arrays, program.jaxpr))
-
-
-class _Program(eqx.Module):
-    """A traced function. Its result is a flat list."""
-
-    closed_over: list[Any]
-    arrays: PyTree
-    jaxpr: Jaxpr = eqx.field(static=True)
-
-    def __call__(self, *arguments: Any) -> list[Array]:
-        leaves = jax.tree.leaves((self.closed_over, self.arrays, arguments))
-        expected = [*self.jaxpr.constvars, *self.jaxpr.invars]
-        typed = [jnp.asarray(leaf, var.aval.dtype) for leaf, var in zip(leaves, expected, strict=True)]  # type: ignore[attr-defined]
-        return jax.core.eval_jaxpr(
-            self.jaxpr, typed[: len(self.closed_over)], *typed[len(self.closed_over) :]
+        return Function.read(
+            self.rest if self.arrays is None else eqx.combine(self.arrays, self.rest), *examples()
         )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Reading(Function):
+    """A `Program`, with the arrays that its function held as a pytree and the values that it captured."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        held, constants, traced = self.arrays
+        # A constant's tangent would be 0, which an infinite slope turns into NaN.
+        captured = [lax.stop_gradient(x) if y is None else y for x, y in zip(constants, traced, strict=True)]
+        dtypes = (jnp.result_type(leaf) for leaf in jax.tree.leaves(arguments))
+        is_wide = next(dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating)) == np.float64
+        return self.rest(captured, (held, *arguments), is_wide)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rebuilt:
+    """A callable pytree that takes its arrays as a first argument."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    def __call__(self, held: list[Array], *arguments: Any) -> Any:
+        arrays = iter(held)
+        return self.structure.unflatten([next(arrays) if x is None else x for x in self.leaves])(*arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Known:
+    fingerprint: Hashable
+    signature: Signature
+    function: Callable = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(256)
+def _remembered(known: _Known) -> tuple[Program, list[Any]]:
+    return Program.of(known.function, known.signature)
 
 
 def traceable(function: Callable, shape: tuple[int, ...]) -> Callable[[Array], Array]:

@@ -112,7 +112,7 @@ def test_each_posterior_of_a_batch_checks_itself(x64):
             bayes.quadrature(model, prior),
         )
 
-    curves = jax.tree.map(lambda *fields: np.stack(fields), *(case[0].moments.arrays for case in cases))
+    curves = Curve(*map(np.stack, zip(*(case[0].moments.arrays[0] for case in cases), strict=True)))
     draws, redrawn, evidence, integrated = jax.jit(jax.vmap(analyse))(curves)
     assert redrawn.tolist() == [True, False]
     for i, (*_, exact) in enumerate(cases):

@@ -56,8 +56,7 @@ def regression_model(
     data = {name: values for name, values in columns.items() if values is not None}
     options["names"] = names if options.get("names") is None else options["names"]
     model = Model(moments, data, init, **per_row, **options)
-    model.rows_dropped = design.rows_dropped
-    return model.knowing(smooth=True, unique_root=True)
+    return model.replace(rows_dropped=design.rows_dropped).knowing(smooth=True, unique_root=True)
 
 
 def triangle(columns: NamedColumns, rows: np.ndarray, role: str) -> Float[np.ndarray, "k k"]:

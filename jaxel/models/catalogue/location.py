@@ -50,7 +50,9 @@ class _Means(abc.ABC):
         model = model.knowing(**_MEAN)
         if (ends := self.read(support)) is not None:
             binary = is_binary(self.observations(model.data)) & is_binary(ends)
-            return model.supported(Support(self.as_data(corners(ends)), binary), self.reach(ends))
+            return self._supported(
+                model, Support.of(self.as_data(corners(ends)), model.sampling, binary), ends
+            )
         if not (_is_auto(support) and model.has_plain_rows):
             reach = self.reach(read_ends((0, 1), self.shape))
             return model.knowing(ranges=tuple(map(tuple, reach.T.tolist()))) if _are_binary(given) else model
@@ -74,7 +76,15 @@ class _Means(abc.ABC):
             return model
         ends = read_ends((0, 1), self.shape)
         rows = self.as_data(corners(ends) if possible is None else possible)
-        return model.supported(Support(rows, np.True_, automatic=True), self.reach(ends))
+        return self._supported(model, Support(rows, np.True_, automatic=True), ends)
+
+    def _supported(self, model: Model, support: Support, ends: Float[AnyArray, "2 *d"]) -> Model:
+        """The model with this support, which confines θ."""
+        given, reach = model.parameters.bounds, self.reach(ends)
+        bounds = numpy_for(given, reach).clip(given, *reach)
+        if not is_traced(bounds) and (bounds[0] >= bounds[1]).any():
+            raise ValueError("the bounds exclude every value that the support of the data allows")
+        return model.replace(support=support, parameters=dataclasses.replace(model.parameters, bounds=bounds))
 
 
 def _are_binary(given: tuple[Any, ...]) -> bool:

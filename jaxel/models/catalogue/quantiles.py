@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxel.dual.methods import Method, as_method
+from jaxel.models.likelihood import evaluate
 from jaxel.models.model import Model
+from jaxel.models.sampling import Sampling
 from jaxel.models.ties import LARGEST_HEAP, sharing_ties
 from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
@@ -35,12 +37,11 @@ def _log_ratio(method: Method, careful: bool, model: Model, flat: Array) -> tupl
     return root.log_ratio, root.status
 
 
-@jax.tree_util.register_pytree_node_class
 class Quantiles(Model):
     """Observations equal to θ may count on either side of it."""
 
     def log_ratio(self, theta: Any, method: str | Method = "el") -> Float[Array, ""]:
-        return self.evaluate(_log_ratio, theta, as_method(method))
+        return evaluate(_log_ratio, self, theta, as_method(method))
 
 
 def is_quantile(model: Model) -> bool:
@@ -94,7 +95,7 @@ def quantile(x: Any, level: Any = 0.5, bandwidth: float | str | None = None, **o
         raise ValueError(f"level must be between 0 and 1, or a list of such numbers, not {level}")
     labels = [f"quantile[{i if is_traced(level) else level[i]:g}]" for i in range(level.size * level.ndim)]
     options.setdefault("names", labels or "quantile")
-    unsolved = Model(_Below(level, None), x, np.zeros(level.shape), **options).observations
+    unsolved = Sampling.read(len(x), options.get("counts"), options.get("sampling_weights"), None, None)
     counts, weights = (
         np.ones(len(x)) if w is None else w for w in (unsolved.counts, unsolved.sampling_weights)
     )
