@@ -35,7 +35,7 @@ def _select(conditions: list[Any], choices: list[Any], default: Any) -> Any:
     return default
 
 
-_NUMPY = types.SimpleNamespace(**vars(np) | {"where": _where, "select": _select})
+_NUMPY = types.SimpleNamespace(**vars(np) | {"where": _where, "select": _select, "fft": np.fft})
 _namespace: contextvars.ContextVar[Any] = contextvars.ContextVar("namespace", default=jnp)
 
 
