@@ -43,6 +43,8 @@ HOLDERS = {
     "attribute": "HELD = types.SimpleNamespace(k=read())\ndef value(): return HELD.k",
     "slots": "@dataclasses.dataclass(slots=True)\nclass Own: k: int\nHELD = Own(read())\n"
     "def value(): return HELD.k",
+    "unpicklable": "class Own:\n    __slots__, __reduce__ = ['k'], None\nHELD = Own()\nHELD.k = read()\n"
+    "def value(): return HELD.k",
     "class": "class HELD: k = read()\ndef value(): return HELD.k",
     "closure": "value = (lambda k: lambda: k)(read())",
     "default": "def value(k=read()): return k",

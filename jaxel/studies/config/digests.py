@@ -95,13 +95,11 @@ class ValueDigests:
         for describe in _array_parts, _code_parts:
             if (parts := describe(value)) is not None:
                 return parts
-        attributes = []
-        with contextlib.suppress(TypeError):  # It may have none.
-            attributes = [vars(value)]
         is_own = kind.__module__ in self._own_modules
+        attributes = [object.__getstate__(value)] if is_own else []  # Even those that pickling would drop.
         with contextlib.suppress(Exception):  # A lock or an open file cannot say what it holds.
-            return [*_object_parts(value, is_own), *attributes * is_own]
-        return [kind, *attributes * is_own]
+            return [*_object_parts(value, is_own), *attributes]
+        return [kind, *attributes]
 
 
 def _array_parts(value: Any) -> list[Any] | None:
