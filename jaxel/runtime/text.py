@@ -1,12 +1,16 @@
 """Results as text, and as tables for notebooks. A table's first row and first column name the others."""
 
 import html
+import sysconfig
+import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 _MOST_ROWS = 60
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))
 
 
 def printable(text: object) -> str:
