@@ -92,6 +92,7 @@ def iv(
         "offset": design.per_row["offset"],
         "stated_z": None if better is None else z,  # Only for `with_slack`, to tell the moments apart.
     }
-    return regression_model(design, InstrumentMoments("gaussian"), columns, init, names, options).knowing(
-        instruments=_instruments, diagnose=_refuse_a_lone_cluster, working_model=WorkingModel("gaussian")
-    )
+    model = regression_model(design, InstrumentMoments("gaussian"), columns, init, names, options)
+    if len(z_names) > len(names) and not design.is_traced:
+        _refuse_a_lone_cluster(model)
+    return model.knowing(instruments=_instruments, working_model=WorkingModel("gaussian"))
