@@ -10,7 +10,7 @@ from pathlib import Path
 import jaxel
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "calibration"
-ORDER = "means", "shapes", "regressions", "clusters", "glms", "instruments", "overidentification", "quantiles"
+ORDER = "means shapes regressions clusters joint glms instruments overidentification quantiles"
 STANDARD = {
     "student": "t or Hotelling",
     "weighted_student": "linearised t",
@@ -23,6 +23,7 @@ STANDARD = {
     "correlation_t": "t",
     "classical": "classical F",
     "bell_mccaffrey": "Bell-McCaffrey",
+    "cluster_f": "CR1 F",
     "glm_wald": "model's Wald",
     "anderson_rubin": "Anderson-Rubin",
     "two_stage": "2SLS t",
@@ -35,11 +36,9 @@ STANDARD = {
 def main(results: Path) -> None:
     print("| design | size: default | χ² | standard | power: default | standard | the standard test |")
     print("| --- " * 7 + "|")
-    for name in ORDER:
+    for name in ORDER.split():
         summary = jaxel.load(results / name).summary
-        # Where several coefficients are tested, the design is about their joint test.
-        joint_last = summary.sort_values("parameter", key=lambda names: names == "joint")
-        percent = 100 * joint_last.groupby(["case", "data.effect", "analysis"])["value"].last()
+        percent = 100 * summary.set_index(["case", "data.effect", "analysis"])["value"]
         for case in tomllib.loads((CONFIGS / f"{name}.toml").read_text("utf-8"))["grid"]["case"]:
             rates = percent[case["name"]]
             cells = [f"{rates[0, test]:.1f}" for test in ("auto", "chi2", "standard")]

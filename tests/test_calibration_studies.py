@@ -10,7 +10,7 @@ from jaxel.studies import run
 
 CONFIGS = Path(__file__).parents[1] / "configs" / "calibration"
 CASE = re.compile(r'\[\[grid\.case\]\]\nname = "(.*)"\n(?:.+\n)+')
-QUICK = "lognormal mean, n = 30", "3% events in two arms of 60", "4 of 40 clusters treated"
+QUICK = "lognormal mean, n = 30", "3% events in two arms of 60", "normal mean, n = 10"
 REGULAR = (
     "normal mean, n = 10",
     "normal mean, n = 1000",
@@ -19,6 +19,7 @@ REGULAR = (
     "normal correlation, n = 50",
     "500 rows, 6 coefficients",
     "4 of 40 clusters treated",
+    "5 slopes at once, 100 rows",
     "logit, n = 200",
     "3 strong instruments, n = 200",
     "median, n = 50",
@@ -42,8 +43,7 @@ def test_size_and_power(path, name, write_config, tmp_path, monkeypatch):
     modules = {f"{module.stem}_py": module.read_text("utf-8") for module in CONFIGS.glob("*.py")}
     summary = jaxel.run(write_config(text, **modules), tmp_path / "out", quick=True)
     assert summary["failures"].max() <= 10
-    joint_last = summary.sort_values("parameter", key=lambda names: names == "joint")
-    rate, error = (joint_last.groupby(["data.effect", "analysis"])[name].last() for name in ("value", "mcse"))
+    rate, error = (summary.set_index(["data.effect", "analysis"])[column] for column in ("value", "mcse"))
     assert rate[0, "auto"] <= 0.075 + 2 * error[0, "auto"]
     if name in QUICK:
         assert rate[0, "chi2"] > rate[0, "auto"] + 0.02

@@ -106,6 +106,13 @@ def line(
     return {"y": effect * shift * x[:, 1] + spread * noise(second, (n,), law), "x": x}
 
 
+def factor(key: PRNGKeyArray, n: int, effect: float, shift: float, levels: int, rare: int) -> Table:
+    """The last level has `rare` rows, and it is the second whose mean is moved."""
+    x = np.eye(levels)[np.r_[np.arange(n - rare) % (levels - 1), np.full(rare, levels - 1)]]
+    x[:, 0] = 1
+    return {"y": effect * shift * x[:, 1] + random.normal(key, (n,)), "x": jnp.asarray(x)}
+
+
 def responses(
     key: PRNGKeyArray,
     n: int,
@@ -200,6 +207,12 @@ def regression(
 ) -> jaxel.Model:
     labels = cluster_labels(len(data["y"]), clusters, unequal) if clusters else None
     return jaxel.models.regression(data["y"], data["x"], family, cluster=labels)
+
+
+def every_slope(key: PRNGKeyArray, data: Table, calibration: str = "chi2", clusters: int = 0) -> Table:
+    """A config's `parameter` would test each slope by itself as well, which takes far longer."""
+    fit = jaxel.fit(regression(data, clusters=clusters), calibration=calibration)
+    return {"p_value": fit.test(lhs=np.eye(data["x"].shape[1])[1:]).p_value}
 
 
 def _normal_log_density(beta: Float[Array, " p"], row: Table) -> Float[Array, ""]:

@@ -79,15 +79,27 @@ def correlation_t(key: PRNGKeyArray, data: Table) -> Result:
     return _by_f(spare * square / (1 - square), 1, spare)
 
 
-def classical(key: PRNGKeyArray, data: Table, tested: int = 1) -> Result:
-    """The F test of the first `tested` slopes, for equal variances."""
-    (n, p), slopes = (x := data["x"]).shape, slice(1, 1 + tested)
+def classical(key: PRNGKeyArray, data: Table, every_slope: bool = False) -> Result:
+    """The F test of the first slope or of all, for equal variances."""
+    n, p = (x := data["x"]).shape
+    tested = p - 1 if every_slope else 1
+    slopes = slice(1, 1 + tested)
     bread = jnp.linalg.inv(x.T @ x)
     beta = bread @ x.T @ data["y"]
     variance = ((data["y"] - x @ beta) ** 2).sum() / (n - p)
     return _by_f(
         beta[slopes] @ jnp.linalg.solve(bread[slopes, slopes], beta[slopes]) / variance, tested, n - p
     )
+
+
+def cluster_f(key: PRNGKeyArray, data: Table, clusters: int) -> Result:
+    """Wald's test of every slope, with the CR1 variance and one degree of freedom fewer than the clusters."""
+    (n, p), y = (x := data["x"]).shape, data["y"]
+    effects = jnp.linalg.solve(x.T @ x, x.T)
+    beta = effects @ y
+    terms = (effects * (y - x @ beta))[1:] @ jax.nn.one_hot(cluster_labels(n, clusters), clusters)
+    cov = terms @ terms.T * clusters / (clusters - 1) * (n - 1) / (n - p)
+    return _by_f(beta[1:] @ jnp.linalg.solve(cov, beta[1:]), p - 1, clusters - 1)
 
 
 def bell_mccaffrey(key: PRNGKeyArray, data: Table, clusters: int = 0, unequal: bool = False) -> Result:
@@ -125,7 +137,7 @@ def glm_wald(key: PRNGKeyArray, data: Table, kind: str) -> Result:
 
 
 def anderson_rubin(key: PRNGKeyArray, data: Table) -> Result:
-    return classical(key, {"y": data["y"], "x": data["z"]}, data["z"].shape[1] - 1)
+    return classical(key, {"y": data["y"], "x": data["z"]}, every_slope=True)
 
 
 def two_stage(key: PRNGKeyArray, data: Table) -> Result:
