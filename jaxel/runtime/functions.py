@@ -58,7 +58,7 @@ class Function:
             program = dataclasses.replace(program, function=call)
         traced = [value if is_traced(value) else None for value in captured]
         constants = [value if other is None else None for value, other in zip(captured, traced, strict=True)]
-        return _Reading((held, constants, traced), program)
+        return _ReadFunction((held, constants, traced), program)
 
     def __call__(self, *arguments: Any) -> Any:
         return (self.rest if self.arrays is None else eqx.combine(self.arrays, self.rest))(*arguments)
@@ -71,7 +71,7 @@ class Function:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Reading(Function):
+class _ReadFunction(Function):
     """A `Program`, with the arrays that its function held as a pytree and the values that it captured."""
 
     def __call__(self, *arguments: Any) -> Any:

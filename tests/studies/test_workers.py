@@ -117,12 +117,12 @@ import sys, jaxel
 from jaxel.studies.running import program
 from jaxel.studies import run
 run.as_report = lambda results: ""
-used, compile_for = set(), program.Program.executable
+used, compile_for = set(), program.BatchProgram.executable
 def executable(self, *arguments):
     found = compile_for(self, *arguments)
     used.update(found[0].output_shardings[0].device_set)
     return found
-program.Program.executable = executable
+program.BatchProgram.executable = executable
 jaxel.run(*sys.argv[1:])
 assert len(used) == 3, used
 """
@@ -140,11 +140,11 @@ def test_a_batch_shrinks_to_fit_memory(run, tmp_path, monkeypatch):
     text = config('function = "own:by_qr"\nmeasures = ["mean"]', replications=200_000, n=16)
     # Batched linear algebra, which can deadlock if every thread calls it at once.
     assert_within_error(expected := run(text, own_py=OWN), 4)
-    sizes, compile_one = [], program.Program._compile
+    sizes, compile_one = [], program.BatchProgram._compile
     monkeypatch.setattr(program, "_WORKING_BYTES", 100_000)
     monkeypatch.setattr(program, "_SHARE_OF_A_DEVICE", 0)
     monkeypatch.setattr(
-        program.Program, "_compile", lambda *call: sizes.append(compile_one(*call)) or sizes[-1]
+        program.BatchProgram, "_compile", lambda *call: sizes.append(compile_one(*call)) or sizes[-1]
     )
     pd.testing.assert_frame_equal(run(text, out=tmp_path / "small"), expected, rtol=1e-12)
     assert sizes[0][0].memory_analysis().temp_size_in_bytes <= 100_000

@@ -24,7 +24,7 @@ from jaxel.studies.analyses.base import Analysis
 from jaxel.studies.analyses.pairs import pairs_of
 from jaxel.studies.config.reading import CellSettings
 from jaxel.studies.config.workspace import Workspace
-from jaxel.studies.running.program import Numbers, Program
+from jaxel.studies.running.program import BatchProgram, Numbers
 from jaxel.studies.running.trial import (
     ANALYSIS,
     DATA,
@@ -46,7 +46,7 @@ _ACCELERATOR_WORK = 2**26
 class Cell:
     """Building one and calling `adopt` checks all its settings. Use it inside `float64_scope`."""
 
-    program: Program | None = None
+    program: BatchProgram | None = None
     chunk: int = 1
 
     def __init__(self, point: dict[str, Any], settings: CellSettings, workspace: Workspace) -> None:
@@ -108,15 +108,15 @@ class Cell:
     def largest_batch(self) -> int:
         return max(1, (_CPU_WORK if default_platform() == "cpu" else _ACCELERATOR_WORK) // self.work)
 
-    def build_program(self, numbers: Numbers) -> Program | None:
+    def build_program(self, numbers: Numbers) -> BatchProgram | None:
         if not self.source.traced and not self.traced_recipe.analyses:
             return None
         given = None if self.source.traced else self.data_shape
         returns_data = self.source.traced and self.has_untraced_analyses
         batch = math.ceil(self.chunk / math.ceil(self.chunk / self.largest_batch))
-        return Program(self.traced_recipe, numbers, self.workspace, batch, given, returns_data)
+        return BatchProgram(self.traced_recipe, numbers, self.workspace, batch, given, returns_data)
 
-    def adopt(self, program: Program | None, numbers: Numbers) -> None:
+    def adopt(self, program: BatchProgram | None, numbers: Numbers) -> None:
         """Takes the compiled part, which another cell may have built, and lays out the columns."""
         self.program, self.numbers, bases = program, numbers, {}
         for analysis in self.analyses:

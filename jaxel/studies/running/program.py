@@ -38,7 +38,7 @@ _RETRIED_ONE_IN = 64
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class Program:
+class BatchProgram:
     """Building one traces it, which checks its analyses. It compiles when it is first needed."""
 
     def __init__(

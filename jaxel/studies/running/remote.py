@@ -17,7 +17,7 @@ from jaxel.studies.config.reading import CellSettings
 from jaxel.studies.config.workspace import Workspace
 from jaxel.studies.running.cell import Cell
 from jaxel.studies.running.identity import VERSIONS, digests_of
-from jaxel.studies.running.program import Numbers, Program
+from jaxel.studies.running.program import BatchProgram, Numbers
 from jaxel.studies.running.sharing import shape_of_code
 from jaxel.studies.storage.manifest import differences, listed
 from jaxel.studies.storage.tally import Tally, joined
@@ -62,7 +62,7 @@ class _Bench:
             self._run, self._workspace = order.run, Workspace(*order.places, order.references)
             self._exits.enter_context(self._workspace.active())
             self._cells: dict[str, Cell] = {}
-            self._programs: dict[str, Program | None] = {}
+            self._programs: dict[str, BatchProgram | None] = {}
         if (name := repr(order)) not in self._cells:
             self._cells[name] = self._build(order)
         for kept in self._cells, self._programs:

@@ -16,7 +16,7 @@ from jaxel.runtime.compat import jax_option
 from jaxel.runtime.cores import default_platform, in_threads, num_workers
 from jaxel.runtime.precision import float64_scope
 from jaxel.studies.running.cell import Cell
-from jaxel.studies.running.program import Program
+from jaxel.studies.running.program import BatchProgram
 from jaxel.studies.running.remote import Order, chunks, end_with, run_order
 from jaxel.studies.storage.tally import Tally
 
@@ -141,17 +141,17 @@ def _one_by_one(tasks: Sequence[Task], workers: int) -> Tallies:
 
 
 @contextlib.contextmanager
-def _compiling_ahead(tasks: Sequence[Task], workers: int) -> Iterator[Callable[[Program], None]]:
+def _compiling_ahead(tasks: Sequence[Task], workers: int) -> Iterator[Callable[[BatchProgram], None]]:
     """Gives a function that waits for one program, while those after it compile on the other cores."""
     programs = list(dict.fromkeys(task.cell.program for task in tasks if task.cell.program))
     pool, device = concurrent.futures.ThreadPoolExecutor(workers), local_devices()[0]
-    futures: dict[Program, concurrent.futures.Future] = {}
+    futures: dict[BatchProgram, concurrent.futures.Future] = {}
 
-    def compile_one(program: Program) -> None:
+    def compile_one(program: BatchProgram) -> None:
         with float64_scope():
             program.executable(device)
 
-    def wait_for(program: Program) -> None:
+    def wait_for(program: BatchProgram) -> None:
         for one in programs[programs.index(program) :][:workers]:
             if one not in futures:
                 futures[one] = pool.submit(compile_one, one)
