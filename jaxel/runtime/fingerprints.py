@@ -1,17 +1,19 @@
 """Recognising a function that must compute what it did before, which is a hundred times quicker than tracing.
 
-That is provable for a plain function that refers only to numbers, small arrays, the numerical libraries and
-other such functions. Of anything else, such as an object or one of the user's modules, nothing is assumed.
+That is provable if it refers only to numbers, small arrays, the numerical libraries, and functions and plain
+objects that do the same. Of anything else, such as one of the user's modules, nothing is assumed.
 """
 
 import builtins
 import dis
 import functools
+import re
 import sys
 import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -19,11 +21,23 @@ from jaxel.runtime.compat import Tracer
 
 _LARGEST_ARRAY = 2**16  # In bytes.
 _MOST_PARTS = 500  # It also ends the walk through a recursive function.
-_LIBRARIES = ("jax", "math", "numpy")
+_LIBRARIES = ("jax.", "jaxel.", "math.", "numpy.", "numpyro.distributions.")
 _PURE_BUILTINS = "abs bool dict enumerate float int len list map max min pow range sum tuple zip"
 _BUILTINS = {name: getattr(builtins, name) for name in _PURE_BUILTINS.split()}
 # How the names begin by which those libraries reach files, settings or a random state.
 _STATEFUL = ("__", "config", "datetime", "from", "genfromtxt", "load", "memmap", "open", "random")
+_PARTS: dict[type, tuple[str, ...]] = {
+    functools.partial: ("func", "args", "keywords"),
+    jax.tree_util.Partial: ("func", "args", "keywords"),
+    types.MethodType: ("__func__", "__self__"),
+    types.SimpleNamespace: ("__dict__",),
+    property: ("fget",),
+}
+# What a class holds that has no bearing on a call of its finished objects.
+_BOOKKEEPING = re.compile(
+    r"_abc_impl|__(abstract.*|annotat.*|dataclass_.*|delattr|dict|doc|eq|firstlineno|hash|init|"
+    r"match_args|module|post_init|replace|repr|setattr|static_attributes|weakref)__"
+)
 _WRITES_OR_IMPORTS = ("STORE_GLOBAL", "STORE_ATTR", "IMPORT_NAME")
 
 
@@ -51,9 +65,9 @@ def _is_from_a_library(value: Any) -> bool:
         getattr(value, "__name__" if is_module else "__module__", None),
         getattr(value, "__name__", ""),
     )
-    if not isinstance(home, str) or (path := home.split("."))[0] not in _LIBRARIES:
+    if not isinstance(home, str) or not f"{home}.".startswith(_LIBRARIES):
         return False
-    is_stateful = any(part.startswith(_STATEFUL) for part in (*path, name))
+    is_stateful = any(part.startswith(_STATEFUL) for part in (*home.split("."), name))
     return not is_stateful and (is_module or getattr(sys.modules.get(home), name, None) is value)
 
 
@@ -66,8 +80,8 @@ def _state_and_parts(value: Any) -> tuple[Hashable, list[Any]]:
         return len(value), list(value)
     if kind is dict:
         return len(value), [*value, *value.values()]
-    if kind is functools.partial:
-        return None, [value.func, value.args, value.keywords]
+    if kind in _PARTS:
+        return None, [getattr(value, name) for name in _PARTS[kind]]
     if kind is np.ndarray or isinstance(value, np.number | np.bool_ | jax.Array):
         is_plain = not isinstance(value, Tracer) and getattr(value.dtype, "kind", "O") in "biuf"
         if is_plain and value.nbytes <= _LARGEST_ARRAY:
@@ -87,6 +101,10 @@ def _state_and_parts(value: Any) -> tuple[Hashable, list[Any]]:
         except (KeyError, ValueError):  # Another builtin, or a variable that has no value yet.
             raise _Unknown from None
         return value.__code__, [value.__defaults__, value.__kwdefaults__, vars(value), cells, found]
+    elif not isinstance(value, type | types.ModuleType) and hasattr(kind, "__weakref__"):
+        classes = [vars(one) for one in kind.__mro__ if one not in eqx.Module.__mro__]
+        members = [{k: v for k, v in one.items() if not _BOOKKEEPING.fullmatch(k)} for one in classes]
+        return None, [getattr(value, "__dict__", None), members]
     raise _Unknown
 
 

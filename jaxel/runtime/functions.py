@@ -45,28 +45,46 @@ class Function:
 
         Their floats may be of either precision. Derivatives reach any traced value that it closes over.
         """
+        if isinstance(function, Function):
+            return function if isinstance(function, _Reading) else Function.read(function._whole(), *examples)
         if is_ours(function):
             return Function.of(function)
         leaves, structure = jax.tree.flatten(function)
         held = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves if eqx.is_array(x)]
         call = _Rebuilt(structure, tuple(None if eqx.is_array(x) else x for x in leaves))
         signature = Signature.of((held, *examples))
-        if (state := fingerprint(function)) is None:
+        if (state := fingerprint(call.holding(["an array"] * len(held)))) is None:
             program, captured = Program.of(call, signature)
         else:
-            program, captured = _remembered(_Known(state, signature, call))
+            program, captured = _remembered(_Keyed(state, call), signature)
             program = dataclasses.replace(program, function=call)
         traced = [value if is_traced(value) else None for value in captured]
         constants = [value if other is None else None for value, other in zip(captured, traced, strict=True)]
         return _ReadFunction((held, constants, traced), program)
 
+    @staticmethod
+    def for_one_call(function: Callable, *examples: PyTree) -> "Function":
+        """A user's function for use at once, on arguments of any shape. If it has changed, it compiles.
+
+        One written in NumPy needs no reading, since it is called back whenever its value is wanted.
+        """
+        try:
+            reading = Function.read(function, *examples)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            return Function.of(function)
+        if is_traced(reading):
+            return Function.of(function)
+        values = tuple(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(reading))
+        return Function(None, _Keyed((id(function), reading.rest, values), function))
+
+    def _whole(self) -> Callable:
+        return self.rest if self.arrays is None else eqx.combine(self.arrays, self.rest)
+
     def __call__(self, *arguments: Any) -> Any:
-        return (self.rest if self.arrays is None else eqx.combine(self.arrays, self.rest))(*arguments)
+        return self._whole()(*arguments)
 
     def with_closure(self, examples: Callable[[], tuple[PyTree, ...]]) -> "Function":
-        return Function.read(
-            self.rest if self.arrays is None else eqx.combine(self.arrays, self.rest), *examples()
-        )
+        return Function.read(self, *examples())
 
 
 @jax.tree_util.register_dataclass
@@ -90,21 +108,28 @@ class _Rebuilt:
     structure: Any
     leaves: tuple[Any, ...]
 
-    def __call__(self, held: list[Array], *arguments: Any) -> Any:
+    def holding(self, held: list[Any]) -> Callable:
         arrays = iter(held)
-        return self.structure.unflatten([next(arrays) if x is None else x for x in self.leaves])(*arguments)
+        return self.structure.unflatten([next(arrays) if x is None else x for x in self.leaves])
+
+    def __call__(self, held: list[Array], *arguments: Any) -> Any:
+        return self.holding(held)(*arguments)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Known:
-    fingerprint: Hashable
-    signature: Signature
+class _Keyed:
+    """A function that is compared by what is known of it."""
+
+    key: Hashable
     function: Callable = dataclasses.field(compare=False)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
 
 
 @functools.lru_cache(256)
-def _remembered(known: _Known) -> tuple[Program, list[Any]]:
-    return Program.of(known.function, known.signature)
+def _remembered(known: _Keyed, signature: Signature) -> tuple[Program, list[Any]]:
+    return Program.of(known.function, signature)
 
 
 def traceable(function: Callable, shape: tuple[int, ...]) -> Callable[[Array], Array]:

@@ -1,5 +1,6 @@
 """A family from a user's log density, or from any NumPyro distribution."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,14 @@ class FromDensity(Family):
     def unknowns(self, row_shape: Shape) -> dict[str, Shape]:
         return {"theta": jnp.shape(self.init)}
 
+    def read(self, row_shape: Shape) -> "FromDensity":
+        row, family = np.zeros(row_shape), copy.copy(self)
+        vars(family).update(
+            function=Function.read(self.function, row, np.zeros(jnp.shape(self.init))),
+            single_estimate=self.single_estimate and Function.read(self.single_estimate, row),
+        )
+        return family
+
     def positive(self, row_shape: Shape) -> np.ndarray:
         return np.array(self._positive)
 
@@ -118,23 +127,28 @@ class FromDistribution(FromDensity):
         single_estimate: Callable | None = None,
         positive: Any = False,
     ) -> None:
-        super().__init__(distribution, init, single_estimate, positive)
+        super().__init__(
+            jax.tree_util.Partial(_log_probability, distribution), init, single_estimate, positive
+        )
 
     def has_cells(self, row_shape: Shape) -> bool:
         # Traced, so that NumPyro does not check `init`, which need not be a valid θ.
-        flag = jax.eval_shape(
-            lambda theta: jnp.zeros(int(self.function(theta).support.is_discrete)), self.init
+        return not row_shape and "continuous" in jax.eval_shape(
+            lambda *at: self.function(*at), 0.0, self.init
         )
-        return not row_shape and not flag.size
 
     def _log_density_of_row(self, row: Any, theta: Parameter) -> Any:
-        distribution = self.function(theta)
-        # NumPyro checks neither traced arguments nor, unless asked, the support.
-        checks = [jnp.all(distribution.support(row))] + [
-            jnp.all(constraint(getattr(distribution, name)))
-            for name, constraint in distribution.arg_constraints.items()
-            if name in vars(distribution) and type(constraint).__name__ != "_Dependent"
-        ]
-        return jnp.where(
-            functools.reduce(jnp.logical_and, checks), distribution.log_prob(row).sum(), -jnp.inf
-        )
+        return next(iter(self.function(row, theta).values()))
+
+
+def _log_probability(distribution_at: Callable, row: Any, theta: Parameter) -> dict[str, Any]:
+    """Under the kind of the distribution, as its one key."""
+    distribution = distribution_at(theta)
+    # NumPyro checks neither traced arguments nor, unless asked, the support.
+    checks = [jnp.all(distribution.support(row))] + [
+        jnp.all(constraint(getattr(distribution, name)))
+        for name, constraint in distribution.arg_constraints.items()
+        if name in vars(distribution) and type(constraint).__name__ != "_Dependent"
+    ]
+    value = jnp.where(functools.reduce(jnp.logical_and, checks), distribution.log_prob(row).sum(), -jnp.inf)
+    return {"discrete" if distribution.support.is_discrete else "continuous": value}

@@ -237,7 +237,7 @@ def _rule(
         check_memory(_COPIES_OF_A_CANDIDATE * count * math.prod(shape), f"{count:,} candidates")
     if size is not None and not (isinstance(size, int | np.integer) and 1 <= size <= len(x)):
         raise ValueError(f"subset_size must be a whole number from 1 to the {len(x)} rows, not {size!r}")
-    return Rule(name, count, size, corrected, None if fit is None else Function.of(fit))
+    return Rule(name, count, size, corrected, None if fit is None else Function.for_one_call(fit, x))
 
 
 def weighted_estimate(
@@ -274,7 +274,7 @@ def weighted_estimate(
         ValueError: If `x` is not finite or is outside the family's support, no candidate has a positive
             likelihood, or the data do not determine θ. Under a JAX transformation these are statuses instead.
     """
-    x, shape = checked_sample(x, family)
+    x, family, shape = checked_sample(x, family)
     source: Any
     if isinstance(candidates, str):
         source = _rule(candidates, x, family, shape, fit, num_candidates, subset_size, corrected)
@@ -282,7 +282,4 @@ def weighted_estimate(
         source = checked_candidates(candidates, shape)
     if precision.is_traced(x, family, source, key):
         return precision.call(functools.partial(_weigh_traced, shape=shape), x, family, source, key)
-    try:
-        return precision.call(functools.partial(_weigh_now, shape=shape), x, family, source, key)
-    except jax.errors.UnexpectedTracerError:  # A user's density closes over a traced value.
-        return _weigh_traced(jnp.asarray(x), family, source, key, shape)
+    return precision.call(functools.partial(_weigh_now, shape=shape), x, family, source, key)

@@ -119,12 +119,19 @@ class Family(eqx.Module):
         """For a family with a `shape_grid`: the same likelihood, of the rest of θ."""
         raise NotImplementedError
 
+    def read(self, row_shape: Shape) -> "Family":
+        """With any function of the user's as it is now, for observations of this shape."""
+        return self
+
     def log_density(self, x: Any, theta: Any) -> PerRow:
         """The log density of each row of `x`."""
         x = precision.as_numbers(x, "x")
         self.unknowns(x.shape[1:])
         rows = precision.call(
-            _log_density, self, x if x.ndim else x[None], precision.as_numbers(theta, "theta")
+            _log_density,
+            self.read(x.shape[1:]),
+            x if x.ndim else x[None],
+            precision.as_numbers(theta, "theta"),
         )
         return rows if x.ndim else rows[0]
 
@@ -132,7 +139,7 @@ class Family(eqx.Module):
         """The maximum likelihood estimate."""
         x = precision.as_numbers(x, "x")
         self.unknowns(x.shape[1:])
-        return precision.call(_mle, self, x)
+        return precision.call(_mle, self.read(x.shape[1:]), x)
 
     @abc.abstractmethod
     def unknowns(self, row_shape: Shape) -> dict[str, Shape]:

@@ -34,15 +34,15 @@ def _as_rows(values: Any, name: str) -> AnyArray:
     return values
 
 
-def checked_sample(x: Any, family: Family) -> tuple[Float[AnyArray, "n *d"], Shape]:
-    """The sample as an array, and the shape of θ."""
+def checked_sample(x: Any, family: Family) -> tuple[Float[AnyArray, "n *d"], Family, Shape]:
+    """The sample as an array, the family as it is now, and the shape of θ."""
     if not isinstance(family, Family):
         raise ValueError(
             f"family must be built from jaxel.families, such as Cauchy(scale=1.0), not {family!r}"
         )
     x = _as_rows(x, "x")
     shapes = list(family.unknowns(x.shape[1:]).values())
-    return x, shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+    return x, family.read(x.shape[1:]), shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
 
 
 def checked_candidates(candidates: Any, shape: Shape) -> Float[AnyArray, "m *p"]:
@@ -74,6 +74,6 @@ def log_likelihood_matrix(x: Any, family: Family, candidates: Any = "single") ->
 
     `candidates` is an array, or `"single"`. Infinite terms are shown as they are.
     """
-    x, shape = checked_sample(x, family)
+    x, family, shape = checked_sample(x, family)
     is_single = isinstance(candidates, str) and candidates in ("single", "auto")
     return precision.call(_matrix, x, family, None if is_single else checked_candidates(candidates, shape))

@@ -81,7 +81,7 @@ class WeightedEstimate(eqx.Module):
 
         Other entries stay at their estimates. `name` says which moves, and is the first by default.
         """
-        x, shape = checked_sample(x, family)
+        x, family, shape = checked_sample(x, family)
         if shape != np.shape(self.estimate):
             raise ValueError(
                 f"x and family give θ the shape {shape}, but the estimate has {np.shape(self.estimate)}"

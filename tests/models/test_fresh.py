@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy import stats
+from numpyro import distributions
 
 import jaxel
 from jaxel.runtime.execute import run_one
@@ -21,6 +23,7 @@ THETA = 0.9
 
 cut = 1.0
 cuts = np.ones(2)
+constants = types.ModuleType("constants")
 settings = types.SimpleNamespace(cut=1.0)
 
 
@@ -28,7 +31,7 @@ settings = types.SimpleNamespace(cut=1.0)
 def set_cut(monkeypatch):
     def change(value):
         monkeypatch.setitem(globals(), "cut", value)
-        cuts[:], settings.cut, Capped.cut, CAPPED.own = value, value, value, value
+        cuts[:] = settings.cut = constants.cut = Capped.cut = CAPPED.own = value
 
     yield change
     change(1.0)
@@ -61,6 +64,7 @@ SHARING = {
     "helper": lambda: lambda theta, x: capped(theta, x),
     "array changed in place": lambda: lambda theta, x: jnp.minimum(x, cuts).mean() - theta,
     "attribute": lambda: lambda theta, x: jnp.minimum(x, settings.cut) - theta,
+    "attribute of a module": lambda: lambda theta, x: jnp.minimum(x, constants.cut) - theta,
     "class attribute": lambda: CAPPED,
     "method": lambda: CAPPED.method,
     "module": lambda: CappedModule(cuts),
@@ -248,6 +252,25 @@ def test_scores_added_moments_hypotheses_and_priors(set_cut):
         np.testing.assert_allclose(lifetime.init, np.minimum(X, value).mean())
 
 
+def test_densities_distributions_and_fits_of_the_weighted_estimator(set_cut):
+    def fit(rows):
+        return cut * rows.mean()
+
+    families = [
+        jaxel.families.FromDensity(lambda x, theta: stats.norm.logpdf(x, theta, cut)),
+        jaxel.families.FromDistribution(lambda theta: distributions.Normal(theta, cut)),
+    ]
+    for value in 1.0, 2.0:
+        set_cut(value)
+        right = -(((X[:, None] - THETA) / value) ** 2) / 2 - np.log(value * np.sqrt(2 * np.pi))
+        for family in families:
+            np.testing.assert_allclose(jaxel.log_likelihood_matrix(X, family, [THETA]), right)
+            np.testing.assert_allclose(family.log_density(X, THETA), right[:, 0])
+        wide = jaxel.families.Normal(100.0)
+        found = jaxel.weighted_estimate(X, wide, "leave_one_out", fit=fit, corrected=False)
+        np.testing.assert_allclose(found.candidates, value * (X.sum() - X) / 39)
+
+
 def test_support_of_another_dtype_and_with_fewer_columns():
     data = {"k": np.array([1, 2, 2, 3]), "unread": np.ones(4)}
     model = jaxel.Model(lambda theta, row: row["k"] - theta, data, 2.0, support={"k": [0.5, 3.5]})
@@ -258,10 +281,16 @@ def test_support_of_another_dtype_and_with_fewer_columns():
 
 
 def test_only_what_is_provably_unchanged_skips_tracing(tmp_path):
-    assert fingerprint(capped) == fingerprint(capped) is not None
+    for function in capped, CAPPED, CAPPED.method, CappedModule(cuts):
+        assert fingerprint(function) == fingerprint(function) is not None
     path = tmp_path / "cut.txt"
     name = str(path)
-    for function in lambda: np.loadtxt(name), lambda: np.random.default_rng(), lambda: open(name), CAPPED:  # noqa: SIM115
+    for function in (
+        lambda: np.loadtxt(name),
+        lambda: np.random.default_rng(),
+        lambda: input(),
+        lambda: sys.argv,
+    ):
         assert fingerprint(function) is None
     for value in 1, 2:
         path.write_text(str(value))

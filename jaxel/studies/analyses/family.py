@@ -96,7 +96,7 @@ class FamilyAnalysis(Analysis):
         return tests
 
     def find(self, key: Any, data: Any, effort: Effort) -> Findings:
-        x, _ = checked_sample(self.selected(data), self.family)
+        x = checked_sample(self.selected(data), self.family)[0]
         target = Reported(parameter_names(self.family, x.shape[1:]))
         if self.method == "weighted":
             return self._weighted(key, x, target)
