@@ -10,8 +10,8 @@ from jaxel.dual.root import Problem, find_root
 from jaxel.inference.chart import Chart
 from jaxel.inference.edges import of_contrast
 from jaxel.inference.errors import implied_probabilities
+from jaxel.inference.landscapes import landscape_of
 from jaxel.inference.objective import Objective
-from jaxel.inference.path import Path, Trail, follow
 from jaxel.models.estimate import linearise_at
 from jaxel.models.group_means import has_group_means
 from jaxel.runtime.cores import default_platform
@@ -19,6 +19,8 @@ from jaxel.runtime.execute import Effort
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import as_key
 from jaxel.runtime.status import Status
+from jaxel.search.continuation import follow
+from jaxel.search.path import Path, Trail
 
 _CPU_ENTRIES = 2**17  # Of g, in the resamples solved at once: few enough for the cache.
 _ACCELERATOR_ENTRIES = 2**21
@@ -80,9 +82,9 @@ def _resample(
     is_direct = lhs is not None and function is None and has_group_means(objective.model)
 
     def least(chart: Chart, counts: Array) -> Array:
-        blank = Trail.blank(objective, chart)
-        path = Path.settling(objective, chart, blank.point.z, blank.point, jnp.array(True), counts)
-        trail = follow(objective, chart, path, blank, Effort.FULL, counts)
+        landscape = landscape_of(objective, chart, Effort.FULL, counts)
+        nowhere = Trail.blank_for(landscape).point
+        trail = follow(landscape, Path.settling(landscape, nowhere.z, nowhere, jnp.array(True)), Effort.FULL)
         return jnp.where(trail.status == Status.CONVERGED, trail.point.value, jnp.inf)
 
     def statistic(index: Array) -> Array:

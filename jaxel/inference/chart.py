@@ -1,20 +1,27 @@
 """Coordinates in which a hypothesis is a plane, bounds vanish, and the statistic is about |z|²."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.inference.objective import Objective
-from jaxel.runtime.arrays import choose, product
+from jaxel.runtime.arrays import choose, is_on_host, product, stop_gradient, while_loop, xp
+from jaxel.runtime.compiling import compiled
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root, solve_square
 
 _MAX_CORRECTIONS = 100
 _FOLD_MARGIN = 0.25  # In standard errors.
+
+
+@compiled
+def value_and_slopes(
+    function: Function, flat: Float[Array, " p"]
+) -> tuple[Float[Array, " k"], Float[Array, "k p"]]:
+    return function(flat), jax.jacfwd(function)(flat)
 
 
 class Fold(NamedTuple):
@@ -34,20 +41,20 @@ class Fold(NamedTuple):
             self.applies & (values < lower + self.margin),
             self.applies & (values > upper - self.margin),
         )
-        return low | high, jnp.where(low, lower, jnp.where(high, upper, 0)), jnp.where(low, 1, -1)
+        return low | high, xp.where(low, lower, xp.where(high, upper, 0)), xp.where(low, 1, -1)
 
     def __call__(self, free: Float[Array, " p"]) -> Float[Array, " p"]:
         near, bound, inward = self._near(free)
         past_vertex = inward * (free - bound) + self.margin
-        depth = jnp.where(
+        depth = xp.where(
             past_vertex > -2 * self.margin, past_vertex**2 / (4 * self.margin), -past_vertex - self.margin
         )
-        return jnp.where(near, bound + inward * depth, free)
+        return xp.where(near, bound + inward * depth, free)
 
     def inverse(self, flat: Float[Array, " p"]) -> Float[Array, " p"]:
         near, bound, inward = self._near(flat)
-        return jnp.where(
-            near, bound + inward * (2 * jnp.sqrt(self.margin * abs(flat - bound)) - self.margin), flat
+        return xp.where(
+            near, bound + inward * (2 * xp.sqrt(self.margin * abs(flat - bound)) - self.margin), flat
         )
 
 
@@ -73,27 +80,27 @@ class Chart(NamedTuple):
     @classmethod
     def of(cls, objective: Objective, lhs: Float[Array, "k p"], function: Function | None = None) -> "Chart":
         """Rows of zeros at the end of `lhs` are padding."""
-        estimate, model = lax.stop_gradient((objective.estimate, objective.model))
+        estimate, model = stop_gradient((objective.estimate, objective.model))
         params, scale = estimate.params, estimate.scale
-        errors = jnp.linalg.norm(scale, axis=1)
+        errors = xp.linalg.norm(scale, axis=1)
         if function is None:
             value = product(lhs, params)
         else:
-            value, lhs = lax.stop_gradient((function(params), jax.jacfwd(function)(params)))
+            value, lhs = stop_gradient(value_and_slopes(function, params))
         noise = rank_tolerance(scale.dtype) * product(abs(lhs), errors)
         used = lhs.any(1)
         basis = orthogonalise(
-            product(lhs, scale), used, 0.0, noise, (used * jnp.arange(1, len(lhs) + 1)).max(initial=0)
+            product(lhs, scale), used, 0.0, noise, (used * xp.arange(1, len(lhs) + 1)).max(initial=0)
         )
-        free = jnp.diag(scale.any(0)).astype(scale.dtype) - product(basis.orthonormal.T, basis.orthonormal)
-        free = jnp.where(free.trace() > 0.5, free, 0)
+        free = xp.diag(scale.any(0)).astype(scale.dtype) - product(basis.orthonormal.T, basis.orthonormal)
+        free = xp.where(free.trace() > 0.5, free, 0)
         fold = None
         if model.bounded:
-            moves = jnp.linalg.norm(product(scale, free), axis=1) > jnp.finfo(scale.dtype).eps ** 0.5 * errors
-            margin = jnp.minimum(
-                _FOLD_MARGIN * jnp.where(moves, errors, 1), (model.bounds[1] - model.bounds[0]) / 4
+            moves = xp.linalg.norm(product(scale, free), axis=1) > xp.finfo(scale.dtype).eps ** 0.5 * errors
+            margin = xp.minimum(
+                _FOLD_MARGIN * xp.where(moves, errors, 1), (model.bounds[1] - model.bounds[0]) / 4
             )
-            fold = Fold(jnp.asarray(model.bounds), margin, moves)
+            fold = Fold(xp.asarray(model.bounds), margin, moves)
             params = fold.inverse(params)
         return cls(
             params,
@@ -111,7 +118,7 @@ class Chart(NamedTuple):
     @classmethod
     def unconstrained(cls, objective: Objective) -> "Chart":
         return cls.of(
-            objective, jnp.zeros((0, len(objective.estimate.params)), objective.estimate.params.dtype)
+            objective, xp.zeros((0, len(objective.estimate.params)), objective.estimate.params.dtype)
         )
 
     def towards(self, change: Float[Array, " k"]) -> Float[Array, " p"]:
@@ -123,23 +130,45 @@ class Chart(NamedTuple):
 
     def rounding(self, z: Float[Array, " p"]) -> Float[Array, ""]:
         """In standard errors, how far rounding may take θ from the place that z stands for."""
-        return self.resolution * (1 + jnp.linalg.norm(lax.stop_gradient(z)))
+        return self.resolution * (1 + xp.linalg.norm(stop_gradient(z)))
 
     def linear_theta(self, z: Float[Array, " p"]) -> Float[Array, " p"]:
         """θ before any correction for the curvature of c."""
         free = self.centre + product(self.scale, z)
         return free if self.fold is None else self.fold(free)
 
+    @property
+    def is_linear(self) -> bool:
+        return self.function is None and self.fold is None
+
+    def linearised(self, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Callable[[Array], Array]]:
+        """θ, and the function that turns a gradient in θ into one in z."""
+        if self.is_linear:
+            return self.theta(z), lambda gradient: product(gradient, self.scale)
+        if is_on_host():
+            flat, slopes = _theta_and_slopes(self, z)
+            return flat, lambda gradient: product(gradient, slopes)
+        flat, pull_back = jax.vjp(self.theta, z)
+        return flat, lambda gradient: pull_back(gradient)[0]
+
     def theta(self, z: Float[Array, " p"]) -> Float[Array, " p"]:
         """NaN if no θ nearby has the value of c that z stands for."""
-        if len(self.lhs) and (self.function is not None or self.fold is not None):
-            correction = known_root(_miss, _correction(*lax.stop_gradient((self, z))), (self, z))
-            z += product(correction, self.normals)
+        if len(self.lhs) and not self.is_linear:
+            if is_on_host():
+                return _theta_and_slopes(self, z)[0]
+            correction = known_root(_miss, _correction(*stop_gradient((self, z))), (self, z))
+            z = z + product(correction, self.normals)
         flat = self.linear_theta(z)
-        rounding = 8 * self.rounding(z) * jnp.linalg.norm(self.scale, axis=1)
+        rounding = 8 * self.rounding(z) * xp.linalg.norm(self.scale, axis=1)
         for values in [] if self.exact is None else self.exact:
-            flat = jnp.where(abs(flat - values) <= rounding, values + (flat - lax.stop_gradient(flat)), flat)
+            flat = xp.where(abs(flat - values) <= rounding, values + (flat - stop_gradient(flat)), flat)
         return flat
+
+
+@compiled
+def _theta_and_slopes(chart: Chart, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, "p p"]]:
+    slopes, flat = jax.jacfwd(lambda z: (chart.theta(z),) * 2, has_aux=True)(z)
+    return flat, slopes
 
 
 class _Correction(NamedTuple):
@@ -155,7 +184,7 @@ def _miss(correction: Float[Array, " k"], arguments: tuple[Chart, Array]) -> Flo
     flat = chart.linear_theta(z + product(correction, chart.normals))
     value = product(chart.lhs, flat) if chart.function is None else chart.function(flat)
     miss = product(chart.standardise, value - chart.value) - product(chart.normals, z)
-    return jnp.where(chart.normals.any(1), miss, correction)
+    return xp.where(chart.normals.any(1), miss, correction)
 
 
 def _correction(chart: Chart, z: Float[Array, " p"]) -> Float[Array, " k"]:
@@ -164,10 +193,10 @@ def _correction(chart: Chart, z: Float[Array, " p"]) -> Float[Array, " k"]:
     One function gets Halley's step first. That is exact for a ratio, even if the way leads past its pole.
     """
     # Rounding c itself matters too, if it is far from 0.
-    rounding = chart.resolution + jnp.finfo(z.dtype).eps * jnp.linalg.norm(
+    rounding = chart.resolution + xp.finfo(z.dtype).eps * xp.linalg.norm(
         product(abs(chart.standardise), abs(chart.value))
     )
-    tolerance = 4 * rounding * (1 + jnp.linalg.norm(z))
+    tolerance = 4 * rounding * (1 + xp.linalg.norm(z))
     slopes = jax.jacfwd(lambda correction: _miss(correction, (chart, z)))
 
     def step(now: _Correction) -> _Correction:
@@ -177,7 +206,7 @@ def _correction(chart: Chart, z: Float[Array, " p"]) -> Float[Array, " k"]:
         if len(miss) == 1:
             slope, bend = jax.jvp(slopes, (tried,), (newton,))
             first = newton / (1 + bend[0] / (2 * slope[0]))
-        moved = _Correction(tried, jnp.linalg.norm(miss), first, newton, now.steps + 1)
+        moved = _Correction(tried, xp.linalg.norm(miss), first, newton, now.steps + 1)
         return choose(
             moved.miss < now.miss,
             moved,
@@ -185,16 +214,16 @@ def _correction(chart: Chart, z: Float[Array, " p"]) -> Float[Array, " k"]:
         )
 
     # A function is known to be defined near the estimate, so that is where to start.
-    zero = jnp.zeros(len(chart.lhs), z.dtype)
+    zero = xp.zeros(len(chart.lhs), z.dtype)
     start = _Correction(
         zero if chart.function is None else -product(chart.normals, z),
-        jnp.array(jnp.inf, z.dtype),
+        xp.array(xp.inf, z.dtype),
         zero,
         zero,
-        jnp.int32(0),
+        xp.int32(0),
     )
-    end = lax.while_loop(lambda now: (now.miss > tolerance) & (now.steps < _MAX_CORRECTIONS), step, start)
-    found = (end.miss <= tolerance) | (jnp.linalg.norm(end.move) <= tolerance) & (
-        end.miss < 1e-4 * (1 + jnp.linalg.norm(z))
+    end = while_loop(lambda now: (now.miss > tolerance) & (now.steps < _MAX_CORRECTIONS), step, start)
+    found = (end.miss <= tolerance) | (xp.linalg.norm(end.move) <= tolerance) & (
+        end.miss < 1e-4 * (1 + xp.linalg.norm(z))
     )
-    return jnp.where(found, end.best, jnp.nan)
+    return xp.where(found, end.best, xp.nan)

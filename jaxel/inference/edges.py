@@ -8,16 +8,18 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxel.inference.chart import Chart
-from jaxel.inference.explore import Query
 from jaxel.inference.objective import Objective
+from jaxel.inference.queries import Query
 from jaxel.models.estimate import linearise_at
 from jaxel.models.group_means import combination, reparametrised, restricted_estimate
 from jaxel.runtime.arrays import product
+from jaxel.runtime.compiling import compiled
 from jaxel.runtime.functions import Function
 
 _NUDGE = 0.05  # In observations, spread over the support. It raises the statistic by about as much.
 
 
+@compiled
 def in_group_means(objective: Objective) -> Objective:
     """With the means themselves as parameters. Their range is a box, and the search can follow its walls."""
     model, estimate = objective.model, objective.estimate
@@ -34,9 +36,14 @@ def off_the_edge(objective: Objective, queries: Query, function: Function | None
 
     That is so at a pole of the function, such as a ratio to a rate of 0, and in a corner of the bounds.
     """
-    model, estimate = lax.stop_gradient((objective.model, objective.estimate))
-    if function is None or model.support is None:
+    if function is None or objective.model.support is None:
         return objective, queries
+    return _nudged(objective, queries, function)
+
+
+@compiled
+def _nudged(objective: Objective, queries: Query, function: Function) -> tuple[Objective, Query]:
+    model, estimate = lax.stop_gradient((objective.model, objective.estimate))
     params = estimate.params
     value, possible = function(params), model.rows(params).support
     assert possible is not None
@@ -49,6 +56,7 @@ def off_the_edge(objective: Objective, queries: Query, function: Function | None
     return objective.replace(params=start), queries._replace(wanted=queries.wanted & ~endless)
 
 
+@compiled
 def of_contrast(objective: Objective, lhs: Float[Array, "k p"]) -> Objective:
     """An objective that is already the profile for `lhs @ θ`, and whose scale leaves no direction free.
 
@@ -61,6 +69,7 @@ def of_contrast(objective: Objective, lhs: Float[Array, "k p"]) -> Objective:
     return dataclasses.replace(objective.replace(scale=scale), contrast=lhs * used[:, None])
 
 
+@compiled
 def restricted(reduced: Objective, flat: Float[Array, " p"]) -> Float[Array, " p"]:
     """The estimate among the θ that share their contrast with `flat`, or NaN if that is."""
     estimate, missing = reduced.estimate.params, jnp.isnan(flat).any()

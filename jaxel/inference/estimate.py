@@ -1,41 +1,39 @@
 """The estimate: a root of the moments or, if they outnumber the parameters, the best of many optima."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxel.dual.basis import Gram
 from jaxel.dual.careful import input_status
 from jaxel.dual.divergences import EL
 from jaxel.inference.chart import Chart
+from jaxel.inference.landscapes import landscape_of
 from jaxel.inference.objective import GMM, Estimate, Extended, FitMethod, Objective
-from jaxel.inference.path import Path, Trail, follow
 from jaxel.inference.untestable import silent_units
-from jaxel.models.estimate import FirstEstimate, first_estimate, inverse_root, linearise_at
+from jaxel.models.estimate import FirstEstimate, count_moments, first_estimate, inverse_root, linearise_at
 from jaxel.models.jumps import jumps_near, may_jump
 from jaxel.models.model import Model
 from jaxel.models.smoothing import smoothed_estimate
-from jaxel.runtime.arrays import choose, product, when
+from jaxel.runtime.arrays import choose, is_on_host, product, stop_gradient, when, while_loop, xp
+from jaxel.runtime.compiling import stepwise
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.implicit import known_root, known_value
 from jaxel.runtime.status import RUNNING, UNDECIDED, Status, first_verdict
+from jaxel.search.path import NUDGE
+from jaxel.search.restarts import least_minimum
 
 _DISTANCES = np.array([3, -3, 10, -10, 30, -30])  # Of the starts, in standard errors.
 _MAX_REWEIGHTINGS = 200
-NUDGE = 0.05
-"""In standard errors. A search that began exactly on a bound would see no slope there, and never leave."""
 
 
-@jax.jit
+@stepwise()
 def is_smooth(model: Model) -> Bool[Array, ""]:
     if not may_jump(model):
-        return jnp.array(True)
+        return xp.array(True)
     first = first_estimate(model)
     return first.identified.all() & ~jumps_near(model, first)
 
@@ -59,48 +57,34 @@ def _first_weighting(model: Model, near: Float[Array, " p"]) -> Gram:
     # Its size does not move the optimum, but the search expects that of a chi-square statistic.
     problem = model.rows(near)
     size = product(problem.row_counts, product(problem.g, weighting.transform.T) ** 2).mean()
-    return weighting._replace(transform=weighting.transform / lax.stop_gradient(jnp.sqrt(size)))
+    return weighting._replace(transform=weighting.transform / stop_gradient(xp.sqrt(size)))
 
 
 def _snapped(model: Model, flat: Array, scale: Array, resolution: Array) -> tuple[Array, Array]:
     """θ with any entry that all but touches a bound put on it, and whether there is one."""
-    near = abs(flat - model.bounds) <= (1e-8 + 8 * resolution) * jnp.linalg.norm(scale, axis=1)
-    return jnp.where(near[0], model.bounds[0], jnp.where(near[1], model.bounds[1], flat)), near.any()
+    near = abs(flat - model.bounds) <= (1e-8 + 8 * resolution) * xp.linalg.norm(scale, axis=1)
+    return xp.where(near[0], model.bounds[0], xp.where(near[1], model.bounds[1], flat)), near.any()
 
 
 def _best_optimum(objective: Objective, unscale: Float[Array, "p p"], effort: Effort) -> Estimate:
     """Searches from the first estimate, from `init`, and from far along each parameter's profile."""
     model, estimate = objective.model, objective.estimate
     chart = Chart.unconstrained(objective)
-    lengths = jnp.linalg.norm(estimate.scale, axis=1, keepdims=True)
-    profiles = estimate.scale / jnp.where(lengths > 0, lengths, 1)
-    starts = [jnp.zeros_like(estimate.params) + NUDGE * model.bounded * chart.free.sum(1)]
+    lengths = xp.linalg.norm(estimate.scale, axis=1, keepdims=True)
+    profiles = estimate.scale / xp.where(lengths > 0, lengths, 1)
+    starts = [xp.zeros_like(estimate.params) + NUDGE * model.bounded * chart.free.sum(1)]
     if model.traits.smooth:
-        starts += [product(unscale, model.start - estimate.params), *(far * profiles for far in _DISTANCES)]
+        starts = starts + [
+            product(unscale, model.start - estimate.params),
+            *(far * profiles for far in _DISTANCES),
+        ]
 
-    def search(best: Trail, origin: Array) -> tuple[Trail, tuple[Array, Array]]:
-        path = Path.settling(objective, chart, origin, best.point, best.status != Status.CONVERGED)
-        trail = follow(objective, chart, path, Trail.blank(objective, chart), effort, precise=True)
-        value = jnp.where(trail.distance == 1, trail.point.value, jnp.inf)
-        found, had = trail.status == Status.CONVERGED, best.status == Status.CONVERGED
-        margin = (1e-9 + 10 * chart.resolution) * (1 + value)
-        # A search that was cut short below the best optimum shows that it is not the best.
-        better = jnp.where(
-            had, value < best.point.value - margin, found & ~(value > best.point.value + margin)
-        )
-        better |= (best.status == RUNNING) | (~had & (trail.status == UNDECIDED))
-        trail = trail._replace(point=trail.point._replace(value=value))
-        return choose(better, trail, best), (trail.point.z, value)
-
-    reached: tuple[Array, Array]
-    best, reached = lax.scan(search, Trail.blank(objective, chart), jnp.vstack(starts))
-    places, values = reached
-    distances, excesses = ((places - best.point.z) ** 2).sum(1), values - best.point.value
+    best, rival = least_minimum(landscape_of(objective, chart, effort), xp.vstack(starts), effort)
     params = chart.theta(best.point.z)
     return estimate._replace(
         params=_snapped(model, params, estimate.scale, estimate.resolution)[0] if model.bounded else params,
-        minimum=jnp.maximum(best.point.value, 0),
-        rival=jnp.where((distances > 1) & (excesses < distances / 2), excesses, jnp.inf).min(),
+        minimum=xp.maximum(best.point.value, 0),
+        rival=rival,
         status=best.status,
     )
 
@@ -118,13 +102,13 @@ def _reweighted(objective: Objective, unscale: Array, effort: Effort) -> tuple[E
         found, _, anchor, steps = state
         tolerance = 1e-7 + 10 * found.resolution if objective.model.traits.smooth else 0.1
         return (steps < 2) | (
-            jnp.linalg.norm(product(unscale, found.params - anchor)) > tolerance
+            xp.linalg.norm(product(unscale, found.params - anchor)) > tolerance
         ) & method.iterated
 
     first = objective.estimate
-    state = first, _first_weighting(objective.model, first.params), first.params, jnp.int32(0)
-    state = lax.while_loop(lambda state: unsettled(state) & (state[3] < _MAX_REWEIGHTINGS), step, state)
-    return state[0]._replace(status=jnp.where(unsettled(state), Status.NO_OPTIMUM, state[0].status)), state[2]
+    state = first, _first_weighting(objective.model, first.params), first.params, xp.int32(0)
+    state = while_loop(lambda state: unsettled(state) & (state[3] < _MAX_REWEIGHTINGS), step, state)
+    return state[0]._replace(status=xp.where(unsettled(state), Status.NO_OPTIMUM, state[0].status)), state[2]
 
 
 def _verdict(model: Model, first: FirstEstimate, status: Array, effort: Effort) -> Array:
@@ -133,7 +117,7 @@ def _verdict(model: Model, first: FirstEstimate, status: Array, effort: Effort) 
     if effort < Effort.FULL or not model.traits.smooth:
         doubt, verdict = ~first.varies.all(), UNDECIDED if effort < Effort.FULL else Status.DEGENERATE
     else:
-        shares = 1 / jnp.sqrt(jnp.arange(2, len(first.params) + 2, dtype=first.params.dtype))
+        shares = 1 / xp.sqrt(xp.arange(2, len(first.params) + 2, dtype=first.params.dtype))
         beside = model.confine(first.params + product(first.scale, shares))[0]
 
         def gains_rank() -> Array:
@@ -147,13 +131,13 @@ def _verdict(model: Model, first: FirstEstimate, status: Array, effort: Effort) 
                 | (inverse_root(model.rows(beside).g * others[:, None])[1].sum() > first.varies.sum())
             )
 
-        doubt, verdict = when(~first.varies.all(), gains_rank, jnp.array(False)), Status.DEGENERATE
+        doubt, verdict = when(~first.varies.all(), gains_rank, xp.array(False)), Status.DEGENERATE
     given = input_status(problem.g, problem.counts)
     findings = [
         (given != RUNNING, given),
         (problem.size <= problem.g.shape[1], Status.TOO_FEW_ROWS),
         (status == UNDECIDED, status),
-        (~jnp.isfinite(first.sensitivity).all(), Status.NON_FINITE),
+        (~xp.isfinite(first.sensitivity).all(), Status.NON_FINITE),
         (~first.identified.all(), Status.UNIDENTIFIED),
         (status != Status.CONVERGED, status),
         (doubt, verdict),
@@ -169,18 +153,18 @@ def _search(model: Model, method: FitMethod, effort: Effort) -> tuple[Estimate, 
         if smooth
         else smoothed_estimate(model, model.start, move=not traits.init_is_estimate)
     )
-    (q, p), zero = first.sensitivity.shape, jnp.zeros((), first.params.dtype)
+    (q, p), zero = first.sensitivity.shape, xp.zeros((), first.params.dtype)
 
     def objective_at(first: FirstEstimate, status: Any) -> Objective:
         weighting = _weighting(model, first.params) if isinstance(method, GMM) else None
-        numbers = first.params, first.scale, first.resolution, zero, zero + jnp.inf
+        numbers = first.params, first.scale, first.resolution, zero, zero + xp.inf
         estimate = Estimate(
-            *numbers, first.varies, first.identified, weighting, jnp.array(smooth), jnp.int32(status)
+            *numbers, first.varies, first.identified, weighting, xp.array(smooth), xp.int32(status)
         )
         return Objective(model, estimate, _unstretched(method))
 
     def relinearised(found: Estimate) -> tuple[Estimate, FirstEstimate]:
-        params = jnp.where(jnp.isfinite(found.params), found.params, first.params)
+        params = xp.where(xp.isfinite(found.params), found.params, first.params)
         last = (
             linearise_at(model, params).estimate
             if smooth
@@ -192,20 +176,20 @@ def _search(model: Model, method: FitMethod, effort: Effort) -> tuple[Estimate, 
 
     def optimised() -> tuple[Estimate, FirstEstimate]:
         """Where Newton's method found no root. A least statistic above 0 is an estimate only on a bound."""
-        usable = first.identified.all() & jnp.isfinite(first.scale).all()
+        usable = first.identified.all() & xp.isfinite(first.scale).all()
         start = choose(usable, first, linearise_at(model, model.start).estimate) if smooth else first
         found = _best_optimum(objective_at(start, Status.CONVERGED), start.unscale, effort)
         on_bound = _snapped(model, found.params, start.scale, start.resolution)[1]
         # Steps seldom balance exactly, but at their root they are well within their own sampling error.
         balanced = found.minimum < ((1e-6 + 100 * start.resolution) ** 2 if smooth else q + 2)
         solved = (found.status == Status.CONVERGED) & (on_bound | balanced)
-        status = jnp.where(solved | (found.status == UNDECIDED), found.status, Status.NO_SOLUTION)
-        found = found._replace(minimum=jnp.where(on_bound, found.minimum, 0), status=status)
+        status = xp.where(solved | (found.status == UNDECIDED), found.status, Status.NO_SOLUTION)
+        found = found._replace(minimum=xp.where(on_bound, found.minimum, 0), status=status)
         if not smooth:  # With heavy ties no θ may be feasible, and yet the moments change sign.
             found = choose(first.solved & (status == Status.NO_SOLUTION), newton.estimate, found)
         return relinearised(found)
 
-    newton = objective_at(first, jnp.where(first.solved, Status.CONVERGED, Status.NO_SOLUTION))
+    newton = objective_at(first, xp.where(first.solved, Status.CONVERGED, Status.NO_SOLUTION))
     anchor = None
     if q > p and isinstance(method, GMM):
         found, anchor = _reweighted(newton, first.unscale, effort)
@@ -220,7 +204,7 @@ def _search(model: Model, method: FitMethod, effort: Effort) -> tuple[Estimate, 
         found, last = when(~first.solved, optimised, (newton.estimate, first))
     else:
         found, last = (
-            newton.estimate._replace(status=jnp.where(first.solved, newton.estimate.status, UNDECIDED)),
+            newton.estimate._replace(status=xp.where(first.solved, newton.estimate.status, UNDECIDED)),
             first,
         )
     found = found._replace(status=_verdict(model, last, found.status, effort))
@@ -234,12 +218,12 @@ def _optimum(objective: Objective, weighted: Callable[[Objective, Array], Object
         objective, chart = arguments
         objective = weighted(objective, chart.theta(z))
         gradient = jax.grad(lambda z: objective.statistic(chart.theta(z)))(z)
-        return jnp.where(chart.scale.any(0), gradient, z)
+        return xp.where(chart.scale.any(0), gradient, z)
 
     params = objective.estimate.params
     chart = Chart.unconstrained(objective)
-    moved = chart.theta(known_root(slope, jnp.zeros_like(params), (objective, chart)))
-    return params + (moved - lax.stop_gradient(moved))
+    moved = chart.theta(known_root(slope, xp.zeros_like(params), (objective, chart)))
+    return params + (moved - stop_gradient(moved))
 
 
 def _differentiable(objective: Objective, anchor: Float[Array, " p"]) -> Estimate:
@@ -252,7 +236,7 @@ def _differentiable(objective: Objective, anchor: Float[Array, " p"]) -> Estimat
         return objective.replace(weighting=_weighting(objective.model, flat)) if reweighs else objective
 
     def first_step(objective: Objective, flat: Array) -> Objective:
-        return objective.replace(weighting=_first_weighting(objective.model, lax.stop_gradient(flat)))
+        return objective.replace(weighting=_first_weighting(objective.model, stop_gradient(flat)))
 
     if isinstance(method, GMM) and not reweighs:
         objective = objective.replace(
@@ -275,27 +259,27 @@ def _differentiable(objective: Objective, anchor: Float[Array, " p"]) -> Estimat
 
 def refusing_jumps(objective: Objective, value: Array) -> Array:
     """`value`, with NaN derivatives if the moments jump. Autodiff would miss the jumps, and give 0."""
-    if objective.model.traits.smooth or not may_jump(objective.model):
+    if objective.model.traits.smooth or is_on_host() or not may_jump(objective.model):
         return value
 
     def poisoned(arguments: tuple[Array, Model, Array]) -> Array:
         value, model, smooth = arguments
         anything = sum(
-            leaf.sum() for leaf in jax.tree.leaves(model) if jnp.issubdtype(leaf.dtype, jnp.floating)
+            leaf.sum() for leaf in jax.tree.leaves(model) if xp.issubdtype(leaf.dtype, xp.floating)
         )
-        return value + anything * jnp.where(smooth, 0, jnp.nan)
+        return value + anything * xp.where(smooth, 0, xp.nan)
 
     return known_value(poisoned, value, (value, objective.model, objective.estimate.smooth))
 
 
-@functools.partial(jax.jit, static_argnames=["method", "effort"])
+@stepwise("method", "effort")
 def find_estimate(model: Model, method: FitMethod, effort: Effort) -> Estimate:
     """Unless the status is `CONVERGED`, the numbers are where the search stopped."""
     if not isinstance(_unstretched(method), EL):
         model.require_rows("a method other than EL")
     model = model.under(method)
-    frozen = lax.stop_gradient(model)
-    if (q := jax.eval_shape(model.rows, model.start).g.shape[1]) < len(model.names):
+    frozen = stop_gradient(model)
+    if (q := count_moments(model)) < len(model.names):
         raise ValueError(
             f"fewer moments than parameters: {q} cannot identify the {len(model.names)} parameters. "
             "Add moments, or fix a parameter"

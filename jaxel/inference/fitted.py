@@ -19,10 +19,10 @@ from jaxel.inference.calibration import (
     bartlett_factor,
     known_calibration,
 )
-from jaxel.inference.explore import Query
 from jaxel.inference.hypothesis import Contrasts, Layout
 from jaxel.inference.objective import GMM, Extended, Objective
 from jaxel.inference.profile import Answer, answer_queries
+from jaxel.inference.queries import Query
 from jaxel.inference.spread import Spread, Spreads, measure_spreads, moments_df, units_used
 from jaxel.models.views import is_mean
 from jaxel.runtime import precision

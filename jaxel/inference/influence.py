@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxel.models.estimate import Linearisation, inverse_root, jacobian, linearise, rooted_rows
 from jaxel.models.model import Model
-from jaxel.runtime.arrays import product
+from jaxel.runtime.arrays import product, xp
+from jaxel.runtime.compiling import compiled
 
 Vectors = Float[Array, "units p"]
 
@@ -26,7 +26,7 @@ _MOST_SHARE = 0.9  # Of the moments' spread, that one unit's correction allows f
 
 def quotient(top: ArrayLike, bottom: Array, otherwise: float = 0.0) -> Array:
     """Where `bottom` is not positive, `otherwise`, with a derivative of 0."""
-    return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), otherwise)
+    return xp.where(bottom > 0, top / xp.where(bottom > 0, bottom, 1), otherwise)
 
 
 def generic_vector(size: int, dtype: np.dtype, seed: int = 0) -> Float[np.ndarray, " size"]:
@@ -61,6 +61,7 @@ class Influence:
     pooled: Pooled | None = None
 
 
+@compiled
 def _row_changes(model: Model, flat: Float[Array, " p"], moves: Float[Array, "n p"]) -> Float[Array, "n q"]:
     """G times a move of θ, which may differ from row to row."""
 
@@ -68,6 +69,14 @@ def _row_changes(model: Model, flat: Float[Array, " p"], moves: Float[Array, "n 
         return jax.jvp(lambda flat: model.moments_of(flat, row), (flat,), (move,))[1]
 
     return jax.vmap(change)(moves, model.data)
+
+
+@compiled
+def _working_rows(
+    model: Model, flat: Float[Array, " p"]
+) -> tuple[Float[Array, "n errors q"], Float[Array, " n"]]:
+    assert model.traits.working_model is not None
+    return jax.vmap(model.traits.working_model, (None, 0))(flat, model.data)
 
 
 def _by_row(model: Model, vectors: Vectors) -> Float[Array, "n p"]:
@@ -85,17 +94,17 @@ def _regressors_if_scores(
     weights = model.row_weights(flat.dtype)
     first, second = (errors * generic_vector(len(flat), flat.dtype, seed) for seed in (0, 1))
     along, across = (
-        _row_changes(model, flat, jnp.broadcast_to(move, (len(weights), len(flat))))
-        * jnp.sign(weights)[:, None]
+        _row_changes(model, flat, xp.broadcast_to(move, (len(weights), len(flat))))
+        * xp.sign(weights)[:, None]
         for move in (first, second)
     )
     square, mixed = product(along, first), product(along, second)
     misfit = abs(across * square[:, None] - along * mixed[:, None]) + abs(
         along * (product(across, first) - mixed)[:, None]
     )
-    tolerance = jnp.finfo(flat.dtype).eps ** 0.5 * abs(along * mixed[:, None]).sum(0)
+    tolerance = xp.finfo(flat.dtype).eps ** 0.5 * abs(along * mixed[:, None]).sum(0)
     found = (misfit.sum(0) < tolerance).all() & ((square <= 0).all() | (square >= 0).all())
-    return along * jnp.sqrt(quotient(weights, abs(square), 1) + (weights == 0))[:, None], found
+    return along * xp.sqrt(quotient(weights, abs(square), 1) + (weights == 0))[:, None], found
 
 
 def _pool(model: Model, flat: Array, g: Array, instruments: Array, variances: Array, whiten: Array) -> Pooled:
@@ -113,7 +122,7 @@ def _leverage_in_weighting(g: Float[Array, "units q"], efficient: Linearisation)
     """Estimating the moments' weights is a regression on the extra ones, in which units have leverage too."""
     whitened = product(g, efficient.whiten.T)
     identifying = product(whitened, product(efficient.estimate.sensitivity, efficient.estimate.scale))
-    return jnp.minimum((whitened**2).sum(1) - (identifying**2).sum(1), _MOST_SHARE)
+    return xp.minimum((whitened**2).sum(1) - (identifying**2).sum(1), _MOST_SHARE)
 
 
 def influence_of(model: Model, flat: Float[Array, " p"], errors: Float[Array, " p"]) -> Influence:
@@ -122,13 +131,13 @@ def influence_of(model: Model, flat: Float[Array, " p"], errors: Float[Array, " 
     (q, p), rooted = slopes.shape, rooted_rows(problem)
     weights = model.row_weights(flat.dtype)
     if model.traits.working_model:
-        instruments, variances = jax.vmap(model.traits.working_model, (None, 0))(flat, model.data)
-        rows = instruments * jnp.sqrt(variances)[:, None, None]
-        working = linearise(flat, (rows * jnp.sqrt(weights)[:, None, None]).reshape(-1, q), slopes)
+        instruments, variances = _working_rows(model, flat)
+        rows = instruments * xp.sqrt(variances)[:, None, None]
+        working = linearise(flat, (rows * xp.sqrt(weights)[:, None, None]).reshape(-1, q), slopes)
     elif q == p > 1:
         scores, found = _regressors_if_scores(model, flat, errors)
-        padded = jnp.pad(rooted, ((0, len(scores) - len(rooted)), (0, 0)))
-        working = linearise(flat, jnp.where(found, scores, padded), slopes)
+        padded = xp.pad(rooted, ((0, len(scores) - len(rooted)), (0, 0)))
+        working = linearise(flat, xp.where(found, scores, padded), slopes)
     else:
         working = linearise(flat, rooted, slopes)
     efficient = linearise(flat, rooted, slopes) if q > p and model.traits.working_model else working
@@ -159,10 +168,10 @@ def influence_of(model: Model, flat: Float[Array, " p"], errors: Float[Array, " 
     effects = product(problem.g, response.T)
     once = levered(effects)
     leverage = quotient((once * levered(once)).sum(1), (once**2).sum(1))
-    root = jnp.sqrt(jnp.maximum(abs(1 - leverage), jnp.finfo(flat.dtype).eps ** 0.75))
+    root = xp.sqrt(xp.maximum(abs(1 - leverage), xp.finfo(flat.dtype).eps ** 0.75))
     restored = effects + once / (root * (1 + root))[:, None]
     if q > p:
-        restored /= jnp.sqrt(1 - _leverage_in_weighting(problem.g, efficient))[:, None]
+        restored = restored / xp.sqrt(1 - _leverage_in_weighting(problem.g, efficient))[:, None]
     return Influence(
         scale=scale,
         response=response,
@@ -182,7 +191,7 @@ def influence_of_steps(model: Model, flat: Float[Array, " p"], scale: Float[Arra
     problem = model.rows(flat)
     whiten = inverse_root(rooted_rows(problem))[0].T
     whitened = product(problem.g, whiten.T)
-    effects, leverage = whitened[:, : len(flat)], jnp.minimum((whitened**2).sum(1), _MOST_SHARE)
+    effects, leverage = whitened[:, : len(flat)], xp.minimum((whitened**2).sum(1), _MOST_SHARE)
 
     def loadings(contrast: Array) -> Vectors:
         return effects * product(effects, contrast)[:, None]

@@ -6,18 +6,17 @@ from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.augmentations import Augmentation
 from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import EL
 from jaxel.dual.methods import METHODS, Method, as_method
-from jaxel.dual.root import Problem, Root, find_root
+from jaxel.dual.root import Problem, Root, find_root, solves_on_host
 from jaxel.models.group_means import contrast_problem
 from jaxel.models.model import Model
-from jaxel.runtime.arrays import product, when
+from jaxel.runtime.arrays import product, stop_gradient, when, while_loop, xp
+from jaxel.runtime.compiling import compiled
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.implicit import known_root
 from jaxel.runtime.status import Status
@@ -25,6 +24,7 @@ from jaxel.runtime.status import Status
 Result = TypeVar("Result")
 
 _MAX_STRETCH_STEPS = 200
+_MOST_ENTRIES_FOR_NUMPY = 2**18  # Of g. With more, a compiled solver repays its wait within a few intervals.
 
 
 class GMM(eqx.Module):
@@ -101,10 +101,10 @@ class Objective:
     def by_route(self, work: Callable[["Objective"], Result]) -> Result:
         """`work` on a model that is known to be smooth, or known not to be. It is not differentiable."""
         if self.model.traits.smooth is not None:
-            return work(lax.stop_gradient(self))
+            return work(stop_gradient(self))
 
         def route(smooth: bool) -> Result:
-            return work(lax.stop_gradient(dataclasses.replace(self, model=self.model.knowing(smooth=smooth))))
+            return work(stop_gradient(dataclasses.replace(self, model=self.model.knowing(smooth=smooth))))
 
         return when(~self.estimate.smooth, lambda: route(False), route(True))
 
@@ -116,6 +116,17 @@ class Objective:
         shift: Float[Array, " q"] | None = None,
     ) -> Root:
         """At θ, optionally with other counts for the rows, and with `shift` taken from each."""
+        work = Objective._root if self.suits_numpy(effort) else compiled(Objective._root)
+        return work(self, flat, counts, shift, effort=effort)
+
+    def suits_numpy(self, effort: Effort) -> bool:
+        """Whether on the host the solver too is better not compiled."""
+        model = self.model
+        is_plain = model.traits.has_rows and model.support is None and self.contrast is None
+        is_small = model.num_independent_rows * len(self.estimate.varies) <= _MOST_ENTRIES_FOR_NUMPY
+        return is_plain and is_small and solves_on_host(self.method, effort == Effort.FULL)
+
+    def _root(self, flat: Array, counts: Array | None, shift: Array | None, *, effort: Effort) -> Root:
         flat, outside = self.model.confine(flat)
         if isinstance(self.method, Extended):
             return _stretched(self, flat, effort).excluding(outside)
@@ -124,7 +135,7 @@ class Objective:
         if self.contrast is not None:
             problem = contrast_problem(self.model, flat, self.contrast, self.estimate.params, counts)
             # That problem's multiplier belongs to other moments.
-            return find_root(problem, self.solver_method)._replace(multiplier=jnp.zeros_like(flat))
+            return find_root(problem, self.solver_method)._replace(multiplier=xp.zeros_like(flat))
         problem = self.model.rows(flat)
         problem = problem if shift is None else problem.shifted(shift)
         if effort == Effort.FULL:  # Their rounding errors would otherwise be taken for constraints.
@@ -133,12 +144,12 @@ class Objective:
         if not isinstance(self.method, GMM):
             root = find_root(problem, self.method, effort == Effort.FULL)
             if effort == Effort.FULL and isinstance(self.method, EL):
-                outside |= lax.stop_gradient(self)._balanced_by_rounding(*lax.stop_gradient((problem, root)))
+                outside = outside | stop_gradient(self)._balanced_by_rounding(*stop_gradient((problem, root)))
             return root.excluding(outside)
         weighting: Gram = self.estimate.weighting  # type: ignore[assignment]
         statistic = weighting.norm(problem.total)
-        status = jnp.where(jnp.isfinite(statistic), jnp.int32(Status.CONVERGED), jnp.int32(Status.NON_FINITE))
-        rank = weighting.kept.sum(dtype=jnp.int32)
+        status = xp.where(xp.isfinite(statistic), xp.int32(Status.CONVERGED), xp.int32(Status.NON_FINITE))
+        rank = weighting.kept.sum(dtype=xp.int32)
         return Root(-statistic / 2, weighting.solve(problem.total), rank, status).excluding(outside)
 
     def _balanced_by_rounding(self, problem: Problem, root: Root) -> Bool[Array, ""]:
@@ -148,10 +159,10 @@ class Objective:
         """
 
         def has_vanishing_weight() -> Array:
-            index = product(problem.g, root.multiplier) * jnp.sign(problem.row_counts)
+            index = product(problem.g, root.multiplier) * xp.sign(problem.row_counts)
             return index.max() * self.estimate.resolution > 1
 
-        return when(~self.estimate.varies.all(), has_vanishing_weight, jnp.array(False))
+        return when(~self.estimate.varies.all(), has_vanishing_weight, xp.array(False))
 
     def statistic(self, flat: Float[Array, " p"]) -> Float[Array, ""]:
         return -2 * self.root(flat, Effort.FULL).log_ratio
@@ -167,30 +178,28 @@ def _stretched(objective: Objective, flat: Float[Array, " p"], effort: Effort) -
         root = Objective(objective.model, objective.estimate, METHODS["el"]).root(inner, effort)
         return -root.log_ratio / objective.model.rows(inner).size - excess, root
 
-    frozen, eps = lax.stop_gradient((objective, flat)), float(jnp.finfo(flat.dtype).eps)
+    frozen, eps = stop_gradient((objective, flat)), float(xp.finfo(flat.dtype).eps)
 
     def narrow(state: tuple) -> tuple:
         (last, last_miss), (lower, upper), excess, _, steps = state
         miss, root = misfit(excess, frozen)
         above = miss <= 0
-        lower, upper = jnp.where(above, lower, excess), jnp.where(above, excess, upper)
-        secant = excess - miss * jnp.where(jnp.isfinite(last_miss), (excess - last) / (miss - last_miss), -1)
-        halfway = jnp.where(upper < jnp.inf, (lower + upper) / 2, 2 * lower + 0.1)
-        following = jnp.where((secant >= lower) & (secant <= upper) & jnp.isfinite(secant), secant, halfway)
+        lower, upper = xp.where(above, lower, excess), xp.where(above, excess, upper)
+        secant = excess - miss * xp.where(xp.isfinite(last_miss), (excess - last) / (miss - last_miss), -1)
+        halfway = xp.where(upper < xp.inf, (lower + upper) / 2, 2 * lower + 0.1)
+        following = xp.where((secant >= lower) & (secant <= upper) & xp.isfinite(secant), secant, halfway)
         settled = abs(following - excess) <= eps**0.8 * excess + eps**2
-        return (excess, miss), (lower, upper), following, root, jnp.where(settled, -1, steps + 1)
+        return (excess, miss), (lower, upper), following, root, xp.where(settled, -1, steps + 1)
 
-    zero = jnp.zeros((), flat.dtype)
-    blank = Root(zero, jnp.zeros(objective.estimate.varies.shape, flat.dtype), jnp.int32(0), jnp.int32(0))
-    state = (zero, zero + jnp.inf), (zero, zero + jnp.inf), zero, blank, jnp.int32(0)
-    _, (_, upper), excess, root, _ = lax.while_loop(
+    zero = xp.zeros((), flat.dtype)
+    blank = Root(zero, xp.zeros(objective.estimate.varies.shape, flat.dtype), xp.int32(0), xp.int32(0))
+    state = (zero, zero + xp.inf), (zero, zero + xp.inf), zero, blank, xp.int32(0)
+    _, (_, upper), excess, root, _ = while_loop(
         lambda state: (state[-1] >= 0) & (state[-1] < _MAX_STRETCH_STEPS), narrow, state
     )
     excess = known_root(
         lambda excess, arguments: misfit(excess, arguments)[0], excess[None], (objective, flat)
     )[0]
-    found = (upper < jnp.inf) | (root.status == Status.CONVERGED)
-    log_ratio = jnp.where(found, -excess * objective.model.rows(flat).size, root.log_ratio)
-    return root._replace(
-        log_ratio=log_ratio, status=jnp.where(found, jnp.int32(Status.CONVERGED), root.status)
-    )
+    found = (upper < xp.inf) | (root.status == Status.CONVERGED)
+    log_ratio = xp.where(found, -excess * objective.model.rows(flat).size, root.log_ratio)
+    return root._replace(log_ratio=log_ratio, status=xp.where(found, xp.int32(Status.CONVERGED), root.status))

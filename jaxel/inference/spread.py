@@ -4,9 +4,6 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxel.dual.basis import orthogonalise, rank_tolerance
@@ -21,8 +18,10 @@ from jaxel.inference.influence import (
 from jaxel.inference.objective import Objective
 from jaxel.inference.untestable import verdicts
 from jaxel.models.estimate import inverse_root, linearise_at, rooted_rows
+from jaxel.models.model import Model
 from jaxel.models.traits import chance_of_none
-from jaxel.runtime.arrays import choose, product
+from jaxel.runtime.arrays import blank_like, choose, cond, in_turn, product, scan, stop_gradient, xp
+from jaxel.runtime.compiling import compiled, stepwise
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.status import Status
 
@@ -40,7 +39,7 @@ class _Handicap(NamedTuple):
     rate: float
 
     def slack(self, df: Array) -> Array:
-        return self.rate * jnp.maximum(df - self.trusted_df, 0)
+        return self.rate * xp.maximum(df - self.trusted_df, 0)
 
 
 _SMOOTH = _Handicap(15, 0.1)  # With fewer, a sample's skewness says too little about the population's.
@@ -90,14 +89,14 @@ def _design_df(influence: Influence, contrasts: Float[Array, "k p"], weights: Ar
         total = product(counts, weights * own)
         share = quotient(weights, total)
         # A unit's residual holds part of the others' errors, so the terms of the variance are correlated.
-        leverage = jnp.clip(jnp.maximum(influence.leverage, own), 0, _MOST_LEVERAGE)
+        leverage = xp.clip(xp.maximum(influence.leverage, own), 0, _MOST_LEVERAGE)
         factors = share / (1 - leverage)
         overlap = (product(loadings.T * (counts * factors), loadings) ** 2).sum()
-        between = jnp.maximum(overlap - product(counts, (factors * (loadings**2).sum(1)) ** 2), 0)
+        between = xp.maximum(overlap - product(counts, (factors * (loadings**2).sum(1)) ** 2), 0)
         within = product(counts * share**2, (product(loadings, contrasts.T) ** 2).sum(1))
         return shares + share * own, (product(counts, (share * own) ** 2), within, between, total)
 
-    shares, (squares, within, between, totals) = lax.scan(add, jnp.zeros_like(counts), contrasts)
+    shares, (squares, within, between, totals) = scan(add, xp.zeros_like(counts), contrasts)
     variance = (product(counts, shares**2) + within.sum()) * (1 + quotient(between.sum(), squares.sum()))
     return quotient(rank * (rank + 1), variance, 1), totals
 
@@ -106,9 +105,9 @@ def _floor(influence: Influence, design_df: Array, totals: Float[Array, " k"]) -
     """If large errors are rare, the rows that a contrast rests on may hold none by chance. The variance is
     then not allowed far below the one that all the rows' errors give."""
     if influence.pooled is None:
-        return jnp.zeros_like(totals)
+        return xp.zeros_like(totals)
     variance, kurtosis = influence.pooled
-    heaviness = jnp.clip((kurtosis - _NORMAL_KURTOSIS) / (_HEAVY_KURTOSIS - _NORMAL_KURTOSIS), 0, 1)
+    heaviness = xp.clip((kurtosis - _NORMAL_KURTOSIS) / (_HEAVY_KURTOSIS - _NORMAL_KURTOSIS), 0, 1)
     return variance * totals * heaviness * chance_of_none(quotient(design_df, kurtosis))
 
 
@@ -122,8 +121,8 @@ def _first_stage(objective: Objective, influence: Influence, lhs: Float[Array, "
         )
         return product(influence.counts, product(slopes - influence.loadings(contrast), contrast) ** 2)
 
-    contrasts = orthogonalise(product(lhs, influence.scale), jnp.ones(len(lhs), bool)).orthonormal
-    return 1 / (lax.map(noise, contrasts).max() + jnp.finfo(lhs.dtype).eps)
+    contrasts = orthogonalise(product(lhs, influence.scale), xp.ones(len(lhs), bool)).orthonormal
+    return 1 / (in_turn(noise, contrasts).max() + xp.finfo(lhs.dtype).eps)
 
 
 def _strength(objective: Objective, influence: Influence, lhs: Float[Array, "k p"]) -> Array:
@@ -132,7 +131,7 @@ def _strength(objective: Objective, influence: Influence, lhs: Float[Array, "k p
         return (
             _first_stage(objective, influence, lhs)
             if objective.model.traits.instruments
-            else jnp.ones((), lhs.dtype)
+            else xp.ones((), lhs.dtype)
         )
     estimate, counts = influence.efficient.estimate, influence.counts
     identifying = product(estimate.sensitivity, estimate.scale)
@@ -140,41 +139,47 @@ def _strength(objective: Objective, influence: Influence, lhs: Float[Array, "k p
     extra = estimate.varies.sum() - lhs.shape[1]
 
     def along(direction: Array) -> Array:
-        moves = jnp.broadcast_to(product(estimate.scale, direction), influence.effects.shape)
+        moves = xp.broadcast_to(product(estimate.scale, direction), influence.effects.shape)
         slopes = product(unit_changes(objective.model, estimate.params, moves), influence.efficient.whiten.T)  # type: ignore[union-attr]
-        slopes -= product(moments, product(moments.T * counts, slopes))
+        slopes = slopes - product(moments, product(moments.T * counts, slopes))
         signal = product(counts, slopes)
         noise = slopes - signal / counts.sum()
         noise = product(counts, (noise**2).sum(1) - (product(noise, identifying) ** 2).sum(1))
         noise = quotient(noise, extra * (1 - estimate.varies.sum() / counts.sum()))  # For the residuals' df.
-        eps = jnp.finfo(noise.dtype).eps
-        return jnp.where(direction.any(), product(signal, signal) / (noise + eps), 1 / eps)
+        eps = xp.finfo(noise.dtype).eps
+        return xp.where(direction.any(), product(signal, signal) / (noise + eps), 1 / eps)
 
-    directions = orthogonalise(product(lhs, estimate.scale), jnp.ones(len(lhs), bool)).orthonormal
-    return lax.map(along, directions).min()
+    directions = orthogonalise(product(lhs, estimate.scale), xp.ones(len(lhs), bool)).orthonormal
+    return in_turn(along, directions).min()
 
 
 def _whitener(matrix: Float[Array, "k k"]) -> tuple[Float[Array, "k k"], Array]:
     """The inverse of a covariance's Cholesky factor, without the rows that have no variance, and its rank."""
     k = len(matrix)
-    least = jnp.finfo(matrix.dtype).eps ** 0.75 * matrix.diagonal().max()
+    least = xp.finfo(matrix.dtype).eps ** 0.75 * matrix.diagonal().max()
 
     def eliminate(rest: tuple[Array, Array], j: Array) -> tuple[tuple[Array, Array], Array]:
         left, rows = rest
-        inverse = quotient(1, jnp.where(left[j, j] > least, left[j, j], 0))
-        rest = left - jnp.outer(left[j] * inverse, left[j]), rows - jnp.outer(left[j] * inverse, rows[j])
-        return rest, jnp.where(inverse > 0, rows[j] * jnp.sqrt(jnp.where(inverse > 0, inverse, 1)), 0)
+        inverse = quotient(1, xp.where(left[j, j] > least, left[j, j], 0))
+        rest = left - xp.outer(left[j] * inverse, left[j]), rows - xp.outer(left[j] * inverse, rows[j])
+        return rest, xp.where(inverse > 0, rows[j] * xp.sqrt(xp.where(inverse > 0, inverse, 1)), 0)
 
-    whitener = lax.scan(eliminate, (matrix, jnp.eye(k, dtype=matrix.dtype)), jnp.arange(k))[1]
-    return whitener, whitener.any(1).sum(dtype=jnp.int32)
+    whitener = scan(eliminate, (matrix, xp.eye(k, dtype=matrix.dtype)), xp.arange(k))[1]
+    return whitener, whitener.any(1).sum(dtype=xp.int32)
+
+
+@compiled
+def _least_variances(model: Model, flat: Float[Array, " p"]) -> Float[Array, " p"]:
+    assert model.traits.least_variances is not None
+    return model.traits.least_variances(flat, model.rows(flat))
 
 
 def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float[Array, "k p"]) -> Spread:
     model, counts = objective.model, influence.counts
-    basis = orthogonalise(product(lhs, influence.scale), jnp.ones(len(lhs), bool), rank_tolerance(lhs.dtype))
-    weights, given = jnp.ones_like(counts), model.observations.sampling_weights
+    basis = orthogonalise(product(lhs, influence.scale), xp.ones(len(lhs), bool), rank_tolerance(lhs.dtype))
+    weights, given = xp.ones_like(counts), model.observations.sampling_weights
     if given is not None and model.traits.smooth and not model.clustered:
-        weights *= given
+        weights = weights * given
     design_df, totals = _design_df(influence, basis.orthonormal, weights)
     effects, restored = (product(basis.orthonormal, x.T) for x in (influence.effects, influence.restored))
     variance = product(restored * counts, restored.T)
@@ -183,33 +188,31 @@ def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float
     floor = _floor(influence, design_df, totals)
     if model.traits.least_variances and not model.clustered:
         flat = objective.estimate.params
-        floor = product(
-            product(basis.transform, lhs) ** 2, model.traits.least_variances(flat, model.rows(flat))
-        )
-    shortfall = jnp.maximum(floor - variance.diagonal(), 0)
+        floor = product(product(basis.transform, lhs) ** 2, _least_variances(model, flat))
+    shortfall = xp.maximum(floor - variance.diagonal(), 0)
     plain, corrected = (
         product(_whitener(matrix)[0], basis.transform)
-        for matrix in (product(effects * counts, effects.T), variance + jnp.diag(shortfall))
+        for matrix in (product(effects * counts, effects.T), variance + xp.diag(shortfall))
     )
-    observed_df = quotient(rank * (rank + 1), jnp.maximum(fourth - rank / units, 1 / units))
-    strength, rank = _strength(objective, influence, lhs), jnp.maximum(rank, 1)
+    observed_df = quotient(rank * (rank + 1), xp.maximum(fourth - rank / units, 1 / units))
+    strength, rank = _strength(objective, influence, lhs), xp.maximum(rank, 1)
     # Equal steps are bounded and their spread is known, so only the hull can mislead their ratio.
     bounded = not model.traits.smooth and model.has_plain_rows
     ratio_df = units - objective.estimate.varies.sum() + rank - 1
-    ratio_df = ratio_df if bounded else jnp.minimum(ratio_df, observed_df)
-    fewest = jnp.minimum(ratio_df, design_df)
+    ratio_df = ratio_df if bounded else xp.minimum(ratio_df, observed_df)
+    fewest = xp.minimum(ratio_df, design_df)
     slack = (_STEPS if bounded else _SMOOTH).slack(fewest / len(lhs))
     if model.traits.instruments and not objective.overidentified:
-        slack += _SLACK_FOR_WEAKNESS / jnp.sqrt(strength)
+        slack = slack + _SLACK_FOR_WEAKNESS / xp.sqrt(strength)
     return Spread(
         centre=product(lhs, objective.estimate.params),
         plain=plain,
         corrected=corrected,
         inflation=quotient(plain[0, 0] ** 2, corrected[0, 0] ** 2, 1),
         rank=rank,
-        design_df=jnp.maximum(design_df, rank),
-        ratio_df=jnp.maximum(ratio_df if model.traits.has_rows else fewest, rank),
-        slack=jnp.where(corrected.any(1).all(), slack, jnp.inf),  # Wald's test is blind without a variance.
+        design_df=xp.maximum(design_df, rank),
+        ratio_df=xp.maximum(ratio_df if model.traits.has_rows else fewest, rank),
+        slack=xp.where(corrected.any(1).all(), slack, xp.inf),  # Wald's test is blind without a variance.
         strength=strength,
     )
 
@@ -219,64 +222,65 @@ def _by_kind(
 ) -> tuple[Spread, Array]:
     model, estimate = objective.model.knowing(smooth=smooth), objective.estimate
     influence = (
-        influence_of(model, estimate.params, jnp.linalg.norm(lax.stop_gradient(estimate.scale), axis=1))
+        influence_of(model, estimate.params, xp.linalg.norm(stop_gradient(estimate.scale), axis=1))
         if smooth
         else influence_of_steps(model, estimate.params, estimate.scale)
     )
     spread = functools.partial(_spread, dataclasses.replace(objective, model=model), influence, units)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(spread, jnp.zeros(lhs.shape[1:], lhs.dtype)))
 
     def if_wanted(rows: Array) -> Spread:
-        return lax.cond(rows.any(), spread, lambda _: blank, rows)
+        return cond(rows.any(), lambda: spread(rows), lambda: blank_like(spread, rows))
 
     restored = product(influence.restored, influence.scale.T)
     cov = product(restored.T * influence.counts, restored)
     if model.support is not None:  # Where no row varies, the estimate's own scale comes from the support.
         effects = product(influence.effects, influence.scale.T)
-        cov += product(estimate.scale, estimate.scale.T) - product(effects.T * influence.counts, effects)
-    return lax.map(if_wanted if skip else spread, lhs), cov
+        cov = cov + (
+            product(estimate.scale, estimate.scale.T) - product(effects.T * influence.counts, effects)
+        )
+    return in_turn(if_wanted if skip else spread, lhs), cov
 
 
-@functools.partial(jax.jit, static_argnames=["effort", "padded"])
+@stepwise("effort", "padded")
 def measure_spreads(
     objective: Objective, lhs: Float[Array, "m k p"], effort: Effort, padded: bool
 ) -> Spreads:
     """If the table is `padded`, hypotheses that are all zeros cost nothing."""
     model, estimate, units = objective.model, objective.estimate, units_used(objective)
     if model.traits.smooth is None:
-        steps = _by_kind(*lax.stop_gradient((objective, lhs, units)), False, padded)
+        steps = _by_kind(*stop_gradient((objective, lhs, units)), False, padded)
         each, cov = choose(estimate.smooth, _by_kind(objective, lhs, units, True, padded), steps)
     else:
         each, cov = _by_kind(objective, lhs, units, model.traits.smooth, padded)
-    (m, k, p), frozen = lhs.shape, lax.stop_gradient(lhs)
-    rows = jnp.vstack([jnp.eye(p, dtype=lhs.dtype), frozen.reshape(-1, p)])
+    (m, k, p), frozen = lhs.shape, stop_gradient(lhs)
+    rows = xp.vstack([xp.eye(p, dtype=lhs.dtype), frozen.reshape(-1, p)])
     status = objective.by_route(lambda objective: verdicts(objective, rows, effort))
-    status = jnp.where(estimate.status == Status.CONVERGED, status, estimate.status)
+    status = xp.where(estimate.status == Status.CONVERGED, status, estimate.status)
     of_rows = status[p:].reshape(m, k)
-    worst = jnp.where(of_rows.min(1) < Status.CONVERGED, of_rows.min(1), of_rows.max(1))
+    worst = xp.where(of_rows.min(1) < Status.CONVERGED, of_rows.min(1), of_rows.max(1))
     return Spreads(each, worst, cov, status[:p])
 
 
-@jax.jit
+@stepwise()
 def units_used(objective: Objective) -> Float[Array, ""]:
     """Not those whose moments are 0 whatever θ is, such as rows of weight 0."""
-    model, estimate = lax.stop_gradient((objective.model, objective.estimate))
-    flat, eps = estimate.params, jnp.finfo(estimate.params.dtype).eps
+    model, estimate = stop_gradient((objective.model, objective.estimate))
+    flat, eps = estimate.params, xp.finfo(estimate.params.dtype).eps
     move = generic_vector(len(flat), flat.dtype) * (abs(estimate.scale).sum(1) + eps**0.5 * (1 + abs(flat)))
     problem = objective.model.rows(flat)
     return product(problem.row_counts, ((problem.g != 0) | (model.rows(flat + move).g != 0)).any(1))
 
 
-@jax.jit
+@stepwise()
 def moments_df(objective: Objective) -> Float[Array, ""]:
     """The degrees of freedom of all the moments' covariance, from their multivariate kurtosis."""
     problem = objective.model.rows(objective.estimate.params)
     whiten, kept = inverse_root(rooted_rows(problem))
     fourth, rank = product(problem.row_counts, (product(problem.g, whiten) ** 2).sum(1) ** 2), kept.sum()
-    return jnp.clip(quotient(rank * (rank + 2), fourth), rank + 1, units_used(objective) - 1)
+    return xp.clip(quotient(rank * (rank + 2), fourth), rank + 1, units_used(objective) - 1)
 
 
-@jax.jit
+@stepwise()
 def rare_event_factors(objective: Objective, lhs: Float[Array, "m k p"]) -> Float[Array, " m"]:
     """With support, the ratio needs only an allowance for moments whose spread comes from very few rows.
 
@@ -284,8 +288,8 @@ def rare_event_factors(objective: Objective, lhs: Float[Array, "m k p"]) -> Floa
     """
     model, flat = objective.model, objective.estimate.params
     problem, response = model.rows(flat), linearise_at(model, flat).response
-    squares, lhs = problem.g**2, jnp.where(jnp.isfinite(lhs), lhs, 1)  # As for a ratio to a rate of 0.
+    squares, lhs = problem.g**2, xp.where(xp.isfinite(lhs), lhs, 1)  # As for a ratio to a rate of 0.
     events = quotient(product(problem.row_counts, squares) ** 2, product(problem.row_counts, squares**2))
-    used = abs(product(lhs, response)) > jnp.finfo(flat.dtype).eps ** 0.5 * product(abs(lhs), abs(response))
-    fewest = jnp.where(used.any(1), events, problem.size).min(1)
+    used = abs(product(lhs, response)) > xp.finfo(flat.dtype).eps ** 0.5 * product(abs(lhs), abs(response))
+    fewest = xp.where(used.any(1), events, problem.size).min(1)
     return 1 + _NO_EVENTS_ALLOWANCE / (lhs.shape[1] * (1 + fewest))

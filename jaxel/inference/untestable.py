@@ -1,6 +1,5 @@
 """Finding the contrasts about which the data hold no evidence of their own error."""
 
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import Gram, orthogonalise
@@ -10,14 +9,14 @@ from jaxel.models.catalogue.quantiles import has_exact_test
 from jaxel.models.estimate import inverse_root, jacobian, linearise_at, rooted_rows
 from jaxel.models.model import Model
 from jaxel.models.ties import LARGEST_HEAP
-from jaxel.runtime.arrays import product
+from jaxel.runtime.arrays import product, xp
 from jaxel.runtime.batches import if_needed
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.status import UNDECIDED, Status
 
 
-def _negligible(dtype: jnp.dtype) -> float:
-    return float(jnp.finfo(dtype).eps) ** 0.4
+def _negligible(dtype: xp.dtype) -> float:
+    return float(xp.finfo(dtype).eps) ** 0.4
 
 
 def _well_scaled(model: Model, flat: Float[Array, " p"]) -> tuple[Array, Array, Array]:
@@ -30,12 +29,12 @@ def silent_units(model: Model, flat: Float[Array, " p"], varies: Bool[Array, " q
     """Those that θ fits exactly: some combination of the moments is 0 in every unit at the estimate, but
     would not be in these if θ moved."""
     problem, (slopes, _, root) = model.rows(flat), _well_scaled(model, flat)
-    sizes = jnp.linalg.norm(product(slopes, root), axis=1)
-    mixture = jnp.where(varies, 0, quotient(generic_vector(len(varies), flat.dtype), sizes))
+    sizes = xp.linalg.norm(product(slopes, root), axis=1)
+    mixture = xp.where(varies, 0, quotient(generic_vector(len(varies), flat.dtype), sizes))
     explained = product(problem.row_counts * product(problem.g, mixture), problem.g)
     constant = mixture - Gram.of(problem.g.T, problem.row_counts, varies).solve(explained)
     moved, uncancelled = (
-        jnp.linalg.norm(product(model.row_slopes(flat, weights)[1], root), axis=1)
+        xp.linalg.norm(product(model.row_slopes(flat, weights)[1], root), axis=1)
         for weights in (constant, mixture)
     )
     return moved > _negligible(flat.dtype) * uncancelled.max()
@@ -48,42 +47,42 @@ def _without_variation(objective: Objective, rows: Float[Array, "m p"]) -> Bool[
     slopes, whiten, root = _well_scaled(model, flat)
     others = model.rows(flat).row_counts * ~silent_units(model, flat, estimate.varies)
     sensitivity = product(product(whiten, jacobian(model, flat, others)), root)
-    identified = orthogonalise(sensitivity, jnp.ones(len(slopes), bool), noise=tolerance).orthonormal
+    identified = orthogonalise(sensitivity, xp.ones(len(slopes), bool), noise=tolerance).orthonormal
     wanted = product(rows, root)
-    unexplained = jnp.linalg.norm(wanted - product(product(wanted, identified.T), identified), axis=1)
-    errors = jnp.linalg.norm(product(rows, estimate.scale), axis=1)
-    constant = errors <= tolerance * product(abs(rows), jnp.linalg.norm(estimate.scale, axis=1))
-    return constant | (others.any() & (unexplained > 10 * tolerance * jnp.linalg.norm(wanted, axis=1)))
+    unexplained = xp.linalg.norm(wanted - product(product(wanted, identified.T), identified), axis=1)
+    errors = xp.linalg.norm(product(rows, estimate.scale), axis=1)
+    constant = errors <= tolerance * product(abs(rows), xp.linalg.norm(estimate.scale, axis=1))
+    return constant | (others.any() & (unexplained > 10 * tolerance * xp.linalg.norm(wanted, axis=1)))
 
 
 def is_heaped(model: Model, flat: Float[Array, " p"], scale: Float[Array, "p p"]) -> Bool[Array, ""]:
     """Whether so many rows jump at the estimate that no θ near it can balance the moments. Without ties,
     as many rows jump as there are parameters."""
-    p, errors, eps = len(flat), jnp.linalg.norm(scale, axis=1), jnp.finfo(flat.dtype).eps
+    p, errors, eps = len(flat), xp.linalg.norm(scale, axis=1), xp.finfo(flat.dtype).eps
     move = generic_vector(p, flat.dtype) * (eps**0.5 * errors + eps**0.6 * abs(flat))
     problem, rooted = model.rows(flat), rooted_rows(model.rows(flat))
     whiten = inverse_root(rooted)[0]
     jumps = product(model.rows(flat + move).g - model.rows(flat - move).g, whiten)
-    sizes = jnp.sqrt((jumps**2).mean(1))
+    sizes = xp.sqrt((jumps**2).mean(1))
     jumping = problem.row_counts * (sizes > eps**0.25 * abs(product(problem.g, whiten)).max(1))
     return product(jumping, sizes) * (1 - quotient(p, jumping.sum(), 1)) > LARGEST_HEAP
 
 
 def verdicts(objective: Objective, rows: Float[Array, "m p"], effort: Effort) -> Int[Array, " m"]:
     """`CONVERGED` for each contrast that can be tested."""
-    estimate, fine = objective.estimate, jnp.full(len(rows), Status.CONVERGED, jnp.int32)
+    estimate, fine = objective.estimate, xp.full(len(rows), Status.CONVERGED, xp.int32)
     if not objective.model.traits.smooth:
         # With one parameter, tied rows are shared between the two sides: see `models.ties`.
         if rows.shape[1] == 1:
             return fine
         is_exact = has_exact_test(objective.model) & ((rows != 0).sum(1) == 1)
-        return jnp.where(
+        return xp.where(
             is_heaped(objective.model, estimate.params, estimate.scale) & ~is_exact, Status.TIED, fine
         )
     doubtful = ~estimate.varies.all() & (estimate.status == Status.CONVERGED)
     if effort < Effort.FULL:
-        return jnp.where(doubtful, UNDECIDED, fine)
+        return xp.where(doubtful, UNDECIDED, fine)
     declined = if_needed(
-        doubtful, lambda given: _without_variation(*given), (objective, rows), jnp.zeros(len(rows), bool)
+        doubtful, lambda given: _without_variation(*given), (objective, rows), xp.zeros(len(rows), bool)
     )
-    return jnp.where(declined, Status.NO_VARIATION, fine)
+    return xp.where(declined, Status.NO_VARIATION, fine)

@@ -10,8 +10,8 @@ from scipy import optimize
 
 import jaxel
 from jaxel import Status, models
-from jaxel.inference.explore import Query
 from jaxel.inference.profile import answer_queries
+from jaxel.inference.queries import Query
 from jaxel.runtime.execute import Effort
 from tests.oracles import CRITICAL, el_statistic, least
 from tests.textbook import chi2_fit

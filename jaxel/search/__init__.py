@@ -1,0 +1,1 @@
+"""Minimising a function and following its profile. Nothing here knows of models."""
