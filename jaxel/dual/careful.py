@@ -15,7 +15,7 @@ from jaxel.dual.basis import independent_columns, orthogonalise, unit_scale
 from jaxel.dual.divergences import EL, ET, Divergence
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.newton import safe_step, step_tolerance
-from jaxel.runtime.arrays import product
+from jaxel.runtime.arrays import product, xp
 from jaxel.runtime.status import RUNNING, Status, first_verdict
 
 _MAX_STEPS = 1200  # A step can do no more than halve a weight, and doubles span 2¹⁰²⁴.
@@ -141,11 +141,11 @@ def locate_origin(g: Float[Array, "n q"], status: Int[Array, ""]) -> tuple[Int[A
 
 def input_status(g: Float[Array, "n q"], counts: Float[Array, " n"] | None) -> Int[Array, ""]:
     """`RUNNING`, or what is wrong."""
-    status = jnp.where(jnp.isfinite(g).all(), jnp.int32(RUNNING), jnp.int32(Status.NON_FINITE))
+    status = xp.where(xp.isfinite(g).all(), xp.int32(RUNNING), xp.int32(Status.NON_FINITE))
     if counts is None:
         return status
-    valid = ((counts >= 0) & (counts < jnp.inf)).all() & (counts > 0).any()
-    return jnp.where(valid, status, jnp.int32(Status.BAD_COUNTS))
+    valid = ((counts >= 0) & (counts < xp.inf)).all() & (counts > 0).any()
+    return xp.where(valid, status, xp.int32(Status.BAD_COUNTS))
 
 
 def solve_carefully(

@@ -1,16 +1,19 @@
 """One problem's rows in NumPy, so that a first fit need not wait for the solver to compile."""
 
 import dataclasses
+import functools
+import types
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from jaxel.dual.careful import Outcome
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.newton import Progress, iterate
 from jaxel.dual.rows import Rows, relative_pivot
-from jaxel.runtime.status import RUNNING
+from jaxel.runtime.status import RUNNING, UNDECIDED
+
+_MOST_GUESSED_FALL = 0.95  # Of 1 + λ'g, which must stay positive.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +52,28 @@ class NumPyRows(Rows):
         return direction, relative_pivot(pivots, curvature.diagonal()).min(), None
 
 
-def solve_in_numpy(g: Any, counts: Any, divergence: Divergence) -> Outcome:
-    """As `primitive.find_multiplier` without care, within `on_host`."""
+@functools.lru_cache
+def _unwrapped(divergence: Divergence) -> Any:
+    """Equinox makes a pytree of each method as it is called, which takes longer than the arithmetic."""
+    names = "weight", "decay", "totals"
+    methods = {name: functools.partial(getattr(type(divergence), name), divergence) for name in names}
+    return types.SimpleNamespace(steepness=divergence.steepness, **methods)
+
+
+def _safe_share(rows: NumPyRows, guess: Any) -> Any:
+    """Of a multiplier that suited other rows: as much as leaves no weight of these extreme."""
+    return min(1, _MOST_GUESSED_FALL / max(-rows.project(guess).min(), _MOST_GUESSED_FALL))
+
+
+def solve_in_numpy(g: Any, counts: Any, divergence: Divergence, guess: Any = None) -> Any:
+    """As `primitive.find_multiplier` without care, within `on_host`. Newton's method starts near `guess`."""
     columns, q = np.ascontiguousarray(g.T), g.shape[1]
     if counts is not None:
         columns, counts = columns * np.sign(counts), np.where(counts < 0, np.nan, counts)
-    start: Any = np.zeros(q), np.int32(RUNNING), np.int32(0)
-    end, totals = iterate(NumPyRows(counts, columns), divergence, Progress(*start), lambda running: running)
-    return Outcome._make([end.multiplier, np.array(totals), end.status, np.ones(q, bool)])
+    rows = NumPyRows(counts, columns)
+    multiplier = np.zeros(q) if guess is None else guess * _safe_share(rows, guess)
+    start = Progress._make([multiplier, np.int32(RUNNING), np.int32(0)])
+    end, totals = iterate(rows, _unwrapped(divergence), start, lambda running: running)
+    if guess is not None and end.status == UNDECIDED:
+        return solve_in_numpy(g, counts, divergence)
+    return end.multiplier, np.array(totals), end.status, np.ones(q, bool)

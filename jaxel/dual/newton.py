@@ -22,7 +22,7 @@ from jaxtyping import Array, Int
 from jaxel.dual.columns import Blocks
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.rows import Flag, PerProblem, Rows, Vector
-from jaxel.runtime.arrays import is_on_host, while_loop, xp
+from jaxel.runtime.arrays import choose, is_on_host, while_loop, xp
 from jaxel.runtime.status import RUNNING, UNDECIDED, Status
 
 _MAX_STEPS = 60
@@ -62,6 +62,8 @@ def _rounded(direction: Vector, wanted: Flag) -> Vector:
     With discrete moments 0 often lies on a face of the hull, whose normal Newton's direction only
     approaches. So a slow problem spends every fourth step testing this guess at it, without moving.
     """
+    if is_on_host() and not wanted:
+        return direction
     nearest = xp.round if is_on_host() else lax.round  # The GPU kernel has only this rounding.
     if isinstance(direction, list):
         largest = functools.reduce(xp.maximum, map(abs, direction))
@@ -112,8 +114,7 @@ def iterate(
         status = xp.where((pivot > smallest_pivot) & (abs(size) < xp.inf), status, xp.int32(UNDECIDED))
         length = xp.where(probing, xp.zeros_like(rise), safe_step(divergence.steepness * rise))
         multiplier = jax.tree.map(lambda old, move: old + length * move, now.multiplier, direction)
-        moved = Progress(multiplier, status, now.steps + 1)
-        return jax.tree.map(lambda new, old: xp.where(running, new, old), moved, now), memory
+        return choose(running, Progress(multiplier, status, now.steps + 1), now), memory
 
     factor = rows.blank_factor()
     memory = None if factor is None else _Memory(factor, xp.ones(start.steps.shape, dtype), xp.array(False))

@@ -159,9 +159,11 @@ def log_ratio_of(
     )
 
 
-def _solve_by_newton(problem: Problem, divergence: Divergence, careful: bool, may_be_tiny: bool) -> Root:
+def _solve_by_newton(
+    problem: Problem, divergence: Divergence, careful: bool, may_be_tiny: bool, guess: Array | None
+) -> Root:
     if is_on_host():
-        multiplier, found, status, kept = solve_in_numpy(problem.g, problem.counts, divergence)
+        multiplier, found, status, kept = solve_in_numpy(problem.g, problem.counts, divergence, guess)
     else:
         multiplier, found, status, kept = find_multiplier(problem.g, problem.counts, divergence, careful)
     converged = status == Status.CONVERGED
@@ -196,10 +198,11 @@ def solves_on_host(method: object, careful: bool) -> bool:
     return type(method) in (EL, ET) and not careful
 
 
-def find_root(problem: Problem, method: Method, careful: bool = True) -> Root:
+def find_root(problem: Problem, method: Method, careful: bool = True, guess: Array | None = None) -> Root:
     """Without `careful`, which is slow to compile, the status may be `UNDECIDED`.
 
-    Counts of an integer type are known not to be tiny, which saves compiling the solver for those.
+    Counts of an integer type are known not to be tiny, which saves compiling the solver for those. On the
+    host, a `guess` at λ in the sign convention of EL saves steps.
     """
     may_be_tiny = problem.counts is not None and xp.issubdtype(problem.counts.dtype, xp.floating)
     if problem.counts is not None:
@@ -208,7 +211,7 @@ def find_root(problem: Problem, method: Method, careful: bool = True) -> Root:
     if isinstance(divergence, Euclidean | Regularized):
         return _solve_without_hull(problem, divergence).masked()
     has_support = isinstance(divergence, EL) and problem.support is not None
-    root = _solve_by_newton(problem, divergence, careful and not has_support, may_be_tiny)
+    root = _solve_by_newton(problem, divergence, careful and not has_support, may_be_tiny, guess)
     if has_support or (isinstance(divergence, EL) and careful and may_be_tiny):
         needed = _needs_masses(problem, root)
         found = _solve_for_masses(problem, needed)

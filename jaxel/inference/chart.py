@@ -3,25 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import orthogonalise, rank_tolerance
+from jaxel.inference.constraint import Expansion, expand, value_of
 from jaxel.inference.objective import Objective
-from jaxel.runtime.arrays import choose, is_on_host, product, stop_gradient, while_loop, xp
-from jaxel.runtime.compiling import compiled
+from jaxel.runtime.arrays import choose, product, stop_gradient, while_loop, xp
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root, solve_square
 
 _MAX_CORRECTIONS = 100
 _FOLD_MARGIN = 0.25  # In standard errors.
-
-
-@compiled
-def value_and_slopes(
-    function: Function, flat: Float[Array, " p"]
-) -> tuple[Float[Array, " k"], Float[Array, "k p"]]:
-    return function(flat), jax.jacfwd(function)(flat)
 
 
 class Fold(NamedTuple):
@@ -50,6 +42,11 @@ class Fold(NamedTuple):
             past_vertex > -2 * self.margin, past_vertex**2 / (4 * self.margin), -past_vertex - self.margin
         )
         return xp.where(near, bound + inward * depth, free)
+
+    def slope(self, free: Float[Array, " p"]) -> Float[Array, " p"]:
+        near, bound, inward = self._near(free)
+        past_vertex = inward * (free - bound) + self.margin
+        return xp.where(near, xp.maximum(past_vertex / (2 * self.margin), -1), 1)
 
     def inverse(self, flat: Float[Array, " p"]) -> Float[Array, " p"]:
         near, bound, inward = self._near(flat)
@@ -86,7 +83,7 @@ class Chart(NamedTuple):
         if function is None:
             value = product(lhs, params)
         else:
-            value, lhs = stop_gradient(value_and_slopes(function, params))
+            value, lhs = stop_gradient(expand(function, params)[:2])
         noise = rank_tolerance(scale.dtype) * product(abs(lhs), errors)
         used = lhs.any(1)
         basis = orthogonalise(
@@ -137,27 +134,45 @@ class Chart(NamedTuple):
         free = self.centre + product(self.scale, z)
         return free if self.fold is None else self.fold(free)
 
-    @property
-    def is_linear(self) -> bool:
-        return self.function is None and self.fold is None
+    def constraint(self, flat: Float[Array, " p"]) -> Float[Array, " k"]:
+        return product(self.lhs, flat) if self.function is None else value_of(self.function, flat)
 
-    def linearised(self, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Callable[[Array], Array]]:
-        """θ, and the function that turns a gradient in θ into one in z."""
-        if self.is_linear:
-            return self.theta(z), lambda gradient: product(gradient, self.scale)
-        if is_on_host():
-            flat, slopes = _theta_and_slopes(self, z)
-            return flat, lambda gradient: product(gradient, slopes)
-        flat, pull_back = jax.vjp(self.theta, z)
-        return flat, lambda gradient: pull_back(gradient)[0]
+    def linear_slopes(self, z: Float[Array, " p"]) -> Float[Array, "p p"]:
+        """The Jacobian of `linear_theta`."""
+        if self.fold is None:
+            return self.scale
+        return self.fold.slope(self.centre + product(self.scale, z))[:, None] * self.scale
+
+    def _corrected(self, z: Float[Array, " p"]) -> Float[Array, " p"]:
+        """Moved along the normals to where c has the value that z stands for."""
+        if not self.is_curved:
+            return z
+        return z + product(known_root(_miss, _correction(*stop_gradient((self, z))), (self, z)), self.normals)
+
+    @property
+    def is_curved(self) -> bool:
+        return len(self.lhs) > 0 and (self.function is not None or self.fold is not None)
 
     def theta(self, z: Float[Array, " p"]) -> Float[Array, " p"]:
         """NaN if no θ nearby has the value of c that z stands for."""
-        if len(self.lhs) and not self.is_linear:
-            if is_on_host():
-                return _theta_and_slopes(self, z)[0]
-            correction = known_root(_miss, _correction(*stop_gradient((self, z))), (self, z))
-            z = z + product(correction, self.normals)
+        return self._rounded_theta(self._corrected(z))
+
+    def linearised(self, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Callable[[Array], Array]]:
+        """θ, and the function that turns a gradient in θ into one in z."""
+        z = self._corrected(z)
+
+        def pull_back(gradient: Array) -> Array:
+            gradient = product(gradient, self.linear_slopes(z))
+            if not self.is_curved:
+                return gradient
+            # The correction moves so as to keep the miss at 0, by the implicit function theorem.
+            local = _local_miss(self, z)
+            share = solve_square(local.along_normals.T, product(self.normals, gradient))
+            return gradient - product(share, local.slopes - self.normals)
+
+        return self._rounded_theta(z), pull_back
+
+    def _rounded_theta(self, z: Float[Array, " p"]) -> Float[Array, " p"]:
         flat = self.linear_theta(z)
         rounding = 8 * self.rounding(z) * xp.linalg.norm(self.scale, axis=1)
         for values in [] if self.exact is None else self.exact:
@@ -165,10 +180,29 @@ class Chart(NamedTuple):
         return flat
 
 
-@compiled
-def _theta_and_slopes(chart: Chart, z: Float[Array, " p"]) -> tuple[Float[Array, " p"], Float[Array, "p p"]]:
-    slopes, flat = jax.jacfwd(lambda z: (chart.theta(z),) * 2, has_aux=True)(z)
-    return flat, slopes
+class _LocalMiss(NamedTuple):
+    """How c, in standard errors from its estimate, behaves near a z that has been corrected."""
+
+    value: Float[Array, " k"]
+    slopes: Float[Array, "k p"]
+    along_normals: Float[Array, "k k"]
+    bend: Float[Array, " k"]
+    """Along the first normal."""
+
+
+def _local_miss(chart: Chart, z: Float[Array, " p"]) -> _LocalMiss:
+    flat, moves = chart.linear_theta(z), chart.linear_slopes(z)
+    if chart.function is None:
+        local = Expansion(product(chart.lhs, flat), chart.lhs, xp.zeros_like(chart.value))
+    else:
+        local = expand(chart.function, flat, product(moves, chart.normals[0]))
+    slopes = product(chart.standardise, product(local.slopes, moves))
+    return _LocalMiss(
+        value=product(chart.standardise, local.value - chart.value),
+        slopes=slopes,
+        along_normals=product(slopes, chart.normals.T) + xp.diag(~chart.normals.any(1)),
+        bend=product(chart.standardise, local.bend),
+    )
 
 
 class _Correction(NamedTuple):
@@ -181,8 +215,7 @@ class _Correction(NamedTuple):
 
 def _miss(correction: Float[Array, " k"], arguments: tuple[Chart, Array]) -> Float[Array, " k"]:
     chart, z = arguments
-    flat = chart.linear_theta(z + product(correction, chart.normals))
-    value = product(chart.lhs, flat) if chart.function is None else chart.function(flat)
+    value = chart.constraint(chart.linear_theta(z + product(correction, chart.normals)))
     miss = product(chart.standardise, value - chart.value) - product(chart.normals, z)
     return xp.where(chart.normals.any(1), miss, correction)
 
@@ -197,15 +230,14 @@ def _correction(chart: Chart, z: Float[Array, " p"]) -> Float[Array, " k"]:
         product(abs(chart.standardise), abs(chart.value))
     )
     tolerance = 4 * rounding * (1 + xp.linalg.norm(z))
-    slopes = jax.jacfwd(lambda correction: _miss(correction, (chart, z)))
 
     def step(now: _Correction) -> _Correction:
         tried = now.best + now.move
-        miss = _miss(tried, (chart, z))
-        newton = first = -solve_square(slopes(tried), miss)
+        local = _local_miss(chart, z + product(tried, chart.normals))
+        miss = xp.where(chart.normals.any(1), local.value - product(chart.normals, z), tried)
+        newton = first = -solve_square(local.along_normals, miss)
         if len(miss) == 1:
-            slope, bend = jax.jvp(slopes, (tried,), (newton,))
-            first = newton / (1 + bend[0] / (2 * slope[0]))
+            first = newton / (1 + newton * local.bend / (2 * local.along_normals[0]))
         moved = _Correction(tried, xp.linalg.norm(miss), first, newton, now.steps + 1)
         return choose(
             moved.miss < now.miss,

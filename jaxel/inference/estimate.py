@@ -74,10 +74,8 @@ def _best_optimum(objective: Objective, unscale: Float[Array, "p p"], effort: Ef
     profiles = estimate.scale / xp.where(lengths > 0, lengths, 1)
     starts = [xp.zeros_like(estimate.params) + NUDGE * model.bounded * chart.free.sum(1)]
     if model.traits.smooth:
-        starts = starts + [
-            product(unscale, model.start - estimate.params),
-            *(far * profiles for far in _DISTANCES),
-        ]
+        starts.append(product(unscale, model.start - estimate.params))
+        starts.extend(far * profiles for far in _DISTANCES)
 
     best, rival = least_minimum(landscape_of(objective, chart, effort), xp.vstack(starts), effort)
     params = chart.theta(best.point.z)

@@ -45,7 +45,7 @@ def is_convex(objective: Objective, function: Function | None) -> bool:
 
 
 def _statistic(root: Root) -> Scalar:
-    return xp.where(root.status == Status.CONVERGED.value, -2 * root.log_ratio, xp.inf)
+    return xp.where(root.status == Status.CONVERGED, -2 * root.log_ratio, xp.inf)
 
 
 def _probe(objective: Objective, root: Root, gradient: Place) -> Probe:
@@ -64,11 +64,12 @@ def _differentiated(
     return _probe(objective, root, gradient)
 
 
-def _by_the_envelope_theorem(objective: Objective, flat: Place, shift: Relaxation, effort: Effort) -> Probe:
+def _by_the_envelope_theorem(objective: Objective, flat: Place, shift: Relaxation, guess: Array) -> Probe:
     """For EL and ET on the host: λ is stationary, so the gradient is 2n times the weighted mean of λ'G."""
     flat, outside = objective.model.confine(flat)
-    problem, method = objective.model.rows(flat).shifted(shift), objective.solver_method
-    root = find_root(problem, method, careful=False).excluding(outside)
+    problem, method = objective.model.rows(flat), objective.solver_method
+    problem = problem.shifted(shift) if shift.any() else problem
+    root = find_root(problem, method, careful=False, guess=guess).excluding(outside)
     if root.status != Status.CONVERGED:
         return _probe(objective, root, xp.zeros_like(flat))
     multiplier = objective.multiplier_sign * root.multiplier
@@ -118,10 +119,10 @@ def landscape_of(objective: Objective, chart: Chart, effort: Effort, counts: Cou
     """The relaxation is a shift that is taken from every row of the moments."""
     model = objective.model
 
-    def probe(z: Place, shift: Relaxation) -> Probe:
+    def probe(z: Place, shift: Relaxation, near: Point) -> Probe:
         flat, pull_back = chart.linearised(z)
         if is_on_host() and objective.suits_numpy(effort):
-            found = _by_the_envelope_theorem(objective, flat, shift, effort)
+            found = _by_the_envelope_theorem(objective, flat, shift, near.multiplier)
         else:
             found = _differentiated(objective, counts, flat, shift, effort=effort)
         return found._replace(gradient=pull_back(found.gradient))

@@ -5,24 +5,15 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxel.inference.chart import Chart, value_and_slopes
+from jaxel.inference.chart import Chart
 from jaxel.inference.edges import in_group_means, of_contrast, off_the_edge, restricted
 from jaxel.inference.estimate import refusing_jumps
 from jaxel.inference.objective import Objective
 from jaxel.inference.queries import Query, geometry, readiness_for, trails_of
 from jaxel.models.group_means import grouping, has_group_means, of_group_means
 from jaxel.models.model import Model
-from jaxel.runtime.arrays import (
-    bitcast,
-    choose,
-    each,
-    in_turn,
-    is_on_host,
-    product,
-    repeat,
-    stop_gradient,
-    xp,
-)
+from jaxel.numerics.bisection import bisect
+from jaxel.runtime.arrays import bitcast, each, in_turn, product, stop_gradient, xp
 from jaxel.runtime.compiling import compiled, stepwise
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.functions import Function
@@ -56,21 +47,13 @@ def _conditions(solution: Float[Array, " p+1"], arguments: tuple) -> Float[Array
     # A test fixes z on its hypothesis. An end lies on a ray from the estimate, wherever the level is met.
     ray = chart.towards(query.target)
     ray = ray * stop_gradient(product(direction, z) / xp.where(at_level, product(direction, ray), 1))
-    on_ray = chart.towards(_constraint(chart, objective.estimate.params) - chart.value) + ray
+    on_ray = chart.towards(chart.constraint(objective.estimate.params) - chart.value) + ray
     fixed = z - xp.where(query.is_test, chart.towards(query.target - chart.value), at_level * on_ray)
     fixed = fixed - (
         product(chart.free, fixed)
         + at_level * direction * (product(direction, fixed) - excess + query.critical)
     )
     return xp.where(answered, xp.append(product(chart.free, gradient) + fixed, statistic - excess), solution)
-
-
-def _value(function: Function, flat: Float[Array, " p"]) -> Float[Array, " k"]:
-    return value_and_slopes(function, flat)[0] if is_on_host() else function(flat)
-
-
-def _constraint(chart: Chart, flat: Float[Array, " p"]) -> Float[Array, " k"]:
-    return product(chart.lhs, flat) if chart.function is None else _value(chart.function, flat)
 
 
 def _exact_jump(objective: Objective, query: Query, inside: Array, outside: Array, effort: Effort) -> Array:
@@ -85,13 +68,12 @@ def _exact_jump(objective: Objective, query: Query, inside: Array, outside: Arra
         value = bitcast(in_order(position), inside.dtype)
         return xp.where(abs(value) < xp.finfo(value.dtype).tiny, 0, value)
 
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] >> 1) + (ends[1] >> 1) + (ends[0] & ends[1] & 1)
-        excess = -2 * objective.root(as_float(middle), effort).log_ratio - objective.estimate.minimum
-        return choose(excess <= query.critical, (middle, ends[1]), (ends[0], middle))
+    def is_accepted(position: Array) -> Array:
+        excess = -2 * objective.root(as_float(position), effort).log_ratio - objective.estimate.minimum
+        return excess <= query.critical
 
     start = tuple(in_order(bitcast(end, bits)) for end in (inside, outside))
-    last_in, first_out = repeat(bits.itemsize * 8, halve, start)
+    last_in, first_out = bisect(is_accepted, *start, halvings=bits.itemsize * 8)
     jump = xp.where(last_in == start[0], inside, as_float(xp.maximum(last_in, first_out)))
     return xp.clip(jump, *objective.model.bounds)
 
@@ -117,7 +99,7 @@ def _carried_by_the_estimate(chart: Chart, objective: Objective) -> Chart:
     """The same chart. Where a moment does not vary, z cannot follow the data, so the centre does."""
     params = objective.estimate.params
     params = xp.where(objective.estimate.varies.all(), stop_gradient(params), params)
-    value = _constraint(chart, params)
+    value = chart.constraint(params)
     return chart._replace(
         centre=chart.centre + (params - stop_gradient(params)),
         value=chart.value + (value - stop_gradient(value)),

@@ -8,20 +8,22 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
+from jaxel.inference.constraint import value_of
 from jaxel.inference.fitted import Fitted
 from jaxel.inference.objective import Objective
 from jaxel.models.model import Model
+from jaxel.numerics.bisection import bisect
+from jaxel.runtime.arrays import each, stop_gradient, xp
+from jaxel.runtime.compiling import stepwise
 from jaxel.runtime.functions import Function
 from jaxel.runtime.implicit import known_root
 from jaxel.runtime.precision import numpy_for
 
 _PLACES = np.sinh(np.linspace(0, 8, 129))  # In standard errors: where a function is checked for turning back.
+_SPARE_HALVINGS = 8  # Beyond the bits of a float, since the bracket starts far wider than the answer.
 _SIDES = np.array([-1.0, 1.0])
 
 
@@ -60,7 +62,7 @@ class Link(NamedTuple):
     def value(self, change: Any) -> Any:
         numpy, (below, above) = numpy_for(self, change), self._nearness()
         rate = below + above
-        reach = np.log(jnp.finfo(rate.dtype).max) / 2
+        reach = np.log(xp.finfo(rate.dtype).max) / 2
         growth = numpy.expm1(numpy.clip(numpy.where(rate > 0, change, 0) * rate, -reach, reach))
         divisor = numpy.where(rate > 0, below + (1 + growth) * above, 1)
         return self.centre + numpy.where(rate > 0, growth / divisor, change)
@@ -126,48 +128,44 @@ def _along(line: _Line, place: Array) -> Array:
         if ranges is None
         else Link(flat, *np.array(ranges, flat.dtype).T).value(place * step)
     )
-    return function(jnp.clip(moved, *model.bounds) if model.bounded else moved)[0]
+    return value_of(function, xp.clip(moved, *model.bounds) if model.bounded else moved)[0]
 
 
 def _monotone_reach(line: _Line) -> Float[Array, " 2"]:
     """How far, downwards and upwards, the function goes on moving away from its estimate."""
-    frozen, places = lax.stop_gradient(line), jnp.asarray(_PLACES, line.flat.dtype)
+    frozen, places = stop_gradient(line), xp.asarray(_PLACES, line.flat.dtype)
 
     def one_way(side: Array) -> Array:
-        values = side * jax.vmap(functools.partial(_along, frozen))(side * places)
-        return side * places[jnp.cumprod(jnp.diff(values) >= 0).sum()]
+        values = side * each(functools.partial(_along, frozen), side * places)
+        return side * places[xp.cumprod(xp.diff(values) >= 0).sum()]
 
-    return jax.vmap(one_way)(jnp.asarray(_SIDES, places.dtype))
+    return each(one_way, xp.asarray(_SIDES, places.dtype))
 
 
-@jax.jit
+@stepwise()
 def _curved_ends(objective: Objective, function: Function, step: Array, critical: Array) -> Array:
     line = _Line(objective.model, objective.estimate.params, function, step)
-    places = jnp.clip(jnp.sqrt(critical) * _SIDES.astype(step.dtype), *_monotone_reach(line))
-    return jax.vmap(functools.partial(_along, line))(places)
+    places = xp.clip(xp.sqrt(critical) * _SIDES.astype(step.dtype), *_monotone_reach(line))
+    return each(functools.partial(_along, line), places)
 
 
-@jax.jit
+@stepwise()
 def _curved_statistic(objective: Objective, function: Function, step: Array, value: Array) -> Array:
     line = _Line(objective.model, objective.estimate.params, function, step)
-    at = functools.partial(_along, lax.stop_gradient(line))
-    goal, zero = lax.stop_gradient(value), jnp.zeros_like(value)
-    side = jnp.sign(goal - at(zero))
+    at = functools.partial(_along, stop_gradient(line))
+    goal, zero = stop_gradient(value), xp.zeros_like(value)
+    side = xp.sign(goal - at(zero))
     furthest = _monotone_reach(line)[(side > 0).astype(int)] * abs(side)
 
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bracket[0] + bracket[1]) / 2
-        short = side * (goal - at(middle)) > 0
-        return jnp.where(short, middle, bracket[0]), jnp.where(short, bracket[1], middle)
-
-    place = lax.fori_loop(0, jnp.finfo(zero.dtype).nmant + 8, halve, (zero, furthest))[1]
+    halvings = xp.finfo(zero.dtype).nmant + _SPARE_HALVINGS
+    place = bisect(lambda place: side * (goal - at(place)) > 0, zero, furthest, halvings).outside
     reached = side * (goal - at(furthest)) <= 0
     place = known_root(
-        lambda place, given: jnp.where(given[2], _along(given[0], place[0]) - given[1], place),
-        jnp.where(reached, place, 0)[None],
+        lambda place, given: xp.where(given[2], _along(given[0], place[0]) - given[1], place),
+        xp.where(reached, place, 0)[None],
         (line, value, reached),
     )[0]
-    return jnp.where(reached, place**2, jnp.inf)
+    return xp.where(reached, place**2, xp.inf)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.dual.root import Problem
 from jaxel.models.model import Model
+from jaxel.numerics.backtracking import backtrack
 from jaxel.runtime.arrays import in_turn, is_on_host, product, stop_gradient, while_loop, xp
 from jaxel.runtime.compiling import compiled
 
@@ -178,14 +179,12 @@ def first_estimate(model: Model, start: Float[Array, " p"] | None = None) -> Fir
         def moved(length: Array) -> Array:
             return xp.clip(flat + length * move, *model.bounds) if model.bounded else flat + length * move
 
-        def too_long(length: Array) -> Array:
-            shrinks = xp.linalg.norm(product(whiten, model.rows(moved(length)).total)) < misfit
-            return ~shrinks & (length > _SHORTEST)
-
         far = size > tolerance + 4 * estimate.resolution
-        length = while_loop(
-            lambda length: far & too_long(length), lambda length: length / 2, xp.ones_like(size)
-        )
+
+        def too_long(length: Array) -> Array:
+            return far & ~(xp.linalg.norm(product(whiten, model.rows(moved(length)).total)) < misfit)
+
+        length = backtrack(too_long, xp.ones_like(size), _SHORTEST)
         stuck = (length <= _SHORTEST) | ~xp.isfinite(move).all()
         # Rounding inside the moment function can stop the steps short of the tolerance.
         solved = (size <= 1e3 * (tolerance + estimate.resolution)) & (stuck | ~far)

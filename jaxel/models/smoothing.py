@@ -20,13 +20,15 @@ from jaxel.models.estimate import (
     rooted_rows,
 )
 from jaxel.models.model import Model
-from jaxel.runtime.arrays import in_turn, product, repeat, when, while_loop, xp
+from jaxel.numerics.bisection import bisect
+from jaxel.runtime.arrays import in_turn, product, when, while_loop, xp
 from jaxel.runtime.compiling import compiled
 
 _WIDTH = 1.5  # Of the cloud, in standard errors.
 _MAX_ROUNDS = 250
 _CALM_ROUNDS = 5
 _RIDGE = 0.1  # Far from the data, step moments are constant. This share of a row keeps them of full rank.
+_SECANT_HALVINGS = 24
 _ENTRIES_AT_ONCE = 2**16
 
 
@@ -133,12 +135,10 @@ def _secants(model: Model, flat: Float[Array, " p"]) -> tuple[Float[Array, "p p"
     )
 
     def reach(axis: Array) -> Array:
-        def halve(_: int, powers: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (powers[0] + powers[1]) / 2
-            short = xp.linalg.norm(product(whiten, _total(model, flat + 2**middle * axis) - here)) < 2
-            return xp.where(short, middle, powers[0]), xp.where(short, powers[1], middle)
+        def is_short(power: Array) -> Array:
+            return xp.linalg.norm(product(whiten, _total(model, flat + 2**power * axis) - here)) < 2
 
-        power = repeat(24, halve, tuple(xp.array([-limit, limit], flat.dtype)))[1]
+        power = bisect(is_short, *xp.array([-limit, limit], flat.dtype), halvings=_SECANT_HALVINGS).outside
         return xp.clip(flat + xp.where(power < limit, 2**power, 0) * axis, *model.bounds)
 
     identity = xp.eye(len(flat), dtype=flat.dtype)

@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float, PyTree
 
-from jaxel.runtime.arrays import is_on_host
+from jaxel.runtime.arrays import is_on_host, xp
 from jaxel.runtime.precision import standard_promotion
 
 
@@ -80,7 +81,12 @@ def known_optimum(
 
 
 def solve_square(matrix: Float[Array, "k k"], vector: Float[Array, "k ..."]) -> Float[Array, "k ..."]:
-    return vector / matrix[0] if len(vector) == 1 else jnp.linalg.solve(matrix, vector)
+    if len(vector) == 1:
+        return vector / matrix[0]
+    try:
+        return xp.linalg.solve(matrix, vector)
+    except np.linalg.LinAlgError:  # Only NumPy raises it.
+        return vector * np.nan
 
 
 @standard_promotion()

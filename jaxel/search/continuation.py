@@ -117,15 +117,15 @@ class _Follower:
 
     @property
     def has_goal(self) -> Flag:
-        return self.path.mode == Mode.REACH.value
+        return self.path.mode == Mode.REACH
 
     @property
     def scanning(self) -> Flag:
-        return self.path.mode >= Mode.SCAN.value
+        return self.path.mode >= Mode.SCAN
 
     @property
     def returning(self) -> Flag:
-        return self.path.mode == Mode.RETURN.value
+        return self.path.mode == Mode.RETURN
 
     @property
     def end(self) -> Scalar:
@@ -165,7 +165,7 @@ class _Follower:
         # Too long a first step is soon mended; too short a one looks settled.
         widening = _valley_width(now.distance) / _valley_width(now.near_distance)
         start = Point.untried(z, near.inverse_hessian * widening**2, self.landscape.q)
-        return start._replace(undecided=near.undecided)
+        return start._replace(multiplier=near.multiplier, undecided=near.undecided)
 
     def correct(self, now: _Walk, start: Point) -> Point:
         landscape, path, function = self.landscape, self.path, self.landscape.function
@@ -181,7 +181,9 @@ class _Follower:
             return tightest + miss * xp.minimum(miss, _LOOSEST_GAIN)
 
         steps = self.budget.descent_steps + self.budget.descent_steps_per_parameter * len(start.z)
-        return descend(lambda z: function.probe(z, relaxation), landscape, start, tolerance, path.home, steps)
+        return descend(
+            lambda z, near: function.probe(z, relaxation, near), landscape, start, tolerance, path.home, steps
+        )
 
     def read(self, now: _Walk, point: Point) -> _Reading:
         path, free, near, t, inside = self.path, self.landscape.free, now.near, now.distance, now.trail.inside
@@ -241,7 +243,7 @@ class _Follower:
             (stuck | (now.stations >= self.budget.stations) | ~path.persist, Status.NO_OPTIMUM),
         ]
         status = first_verdict(verdicts, RUNNING)
-        failed = status == Status.NO_OPTIMUM.value
+        failed = status == Status.NO_OPTIMUM
         undecided = point.undecided & (failed | wall_in_set & path.persist) | failed & (self.budget is _BRIEF)
         return trail._replace(status=xp.where(undecided, UNDECIDED, status)), crossed
 

@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
+from jaxel.numerics.backtracking import contraction, meets_armijo
+from jaxel.numerics.bfgs import updated_inverse
 from jaxel.runtime.arrays import choose, product, while_loop, xp
 from jaxel.search.landscape import Flag, Landscape, Place, Point, Probe, Scalar
 
-_SUFFICIENT_DECREASE = 1e-4  # Armijo's constant: the share of the predicted fall that a step must deliver.
-_LEAST_BACKTRACK, _MOST_BACKTRACK = 0.1, 0.5  # What a rejected step is multiplied by.
-_BACKTRACK_FROM_WALL = 0.25
 _REGROWTH = 8  # After an accepted step, up to a full one.
 _STRETCH_IF_CONCAVE = 4
 _LEAST_INFORMATIVE_MOVE = 10  # In units of rounding. Shorter ones say nothing about the curvature.
@@ -31,13 +30,8 @@ class _Descent(NamedTuple):
 
 def _updated(best: Point, move: Place, rise: Place, length: Scalar) -> Float[Array, "p p"]:
     """The BFGS update. Where the function curves downwards, the next step along `move` is stretched."""
-    inverse = best.inverse_hessian
-    curvature, image = product(move, rise), product(inverse, rise)
-    square, cross = xp.outer(move, move), xp.outer(move, image)
-    convex = ((1 + product(rise, image) / curvature) * square - cross - cross.T) / curvature
-    concave = (_STRETCH_IF_CONCAVE - 1) * square / (2 * length**2 * best.gain)
-    updated = inverse + xp.where(curvature > 0, convex, concave)
-    return xp.where(xp.isfinite(updated).all(), updated, inverse)
+    stretch = (_STRETCH_IF_CONCAVE - 1) * xp.outer(move, move) / (2 * length**2 * best.gain)
+    return updated_inverse(best.inverse_hessian, move, rise, if_concave=stretch)
 
 
 def _is_homing(point: Point, home: Point) -> Flag:
@@ -47,7 +41,7 @@ def _is_homing(point: Point, home: Point) -> Flag:
 
 
 def descend(
-    probe: Callable[[Place], Probe],
+    probe: Callable[[Place, Point], Probe],
     landscape: Landscape,
     start: Point,
     tolerance: Callable[[Scalar], Scalar],
@@ -65,12 +59,12 @@ def descend(
         move = now.length * best.step
         # Projected afresh, because a steep slope across the plane leaks into each step by rounding.
         z = start.z + product(free, best.z - start.z + move)
-        value, gradient, multiplier, undecided = probe(z)
+        value, gradient, multiplier, undecided = probe(z, best)
         value = xp.where(xp.isfinite(gradient).all(), value, xp.inf)
         feasible, size = value < xp.inf, 1 + xp.linalg.norm(best.z)
         noise = resolution * (1 + value + xp.linalg.norm(gradient) * size)
         predicted = 2 * now.length * best.gain
-        armijo = feasible & (value <= best.value - _SUFFICIENT_DECREASE * predicted + noise)
+        armijo = meets_armijo(best.value, value, predicted, noise)
 
         informative = ~first & (xp.linalg.norm(move) > _LEAST_INFORMATIVE_MOVE * resolution * size)
         updated = _updated(best, move, product(free, gradient - best.gradient), now.length)
@@ -82,9 +76,6 @@ def descend(
         )
         new = choose(armijo, moved, best)
 
-        parabola = predicted / (2 * (value - best.value + predicted))  # The least of the interpolating one.
-        backtrack = xp.where(feasible, parabola, _BACKTRACK_FROM_WALL)
-        backtrack = xp.minimum(xp.maximum(backtrack, _LEAST_BACKTRACK), _MOST_BACKTRACK)
         stalls = xp.where(feasible & (predicted <= noise) & ~first, now.stalls + 1, 0)
         stalled = stalls >= _MOST_STALLS
         flat = stalled & (new.gain <= _FLAT_GAIN * (1 + new.value) + _FLAT_NOISE * noise)
@@ -92,7 +83,10 @@ def descend(
         homing = _is_homing(new, home)
         return _Descent(
             best=new._replace(settled=settled, homing=homing, undecided=best.undecided | undecided),
-            length=now.length * xp.where(armijo, xp.minimum(_REGROWTH, 1 / now.length), backtrack),
+            length=now.length
+            * xp.where(
+                armijo, xp.minimum(_REGROWTH, 1 / now.length), contraction(best.value, value, predicted)
+            ),
             stalls=stalls,
             steps=now.steps + 1,
             finished=settled | homing | (new.value == xp.inf) | stalled | (now.steps >= max_steps),

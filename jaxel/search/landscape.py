@@ -26,7 +26,7 @@ class Probe(NamedTuple):
     value: Scalar
     gradient: Place
     multiplier: Float[Array, " q"]
-    """The search only carries it, for `Landscape.survey`."""
+    """The search only carries it, for surveys and warm starts."""
     undecided: Flag
     """Whether the value is inf only for want of effort."""
 
@@ -79,7 +79,8 @@ class Survey(NamedTuple):
 class Smooth(NamedTuple):
     """A function with a gradient."""
 
-    probe: Callable[[Place, Relaxation], Probe]
+    probe: Callable[[Place, Relaxation, Point], Probe]
+    """It is also given a point nearby, or an untried one, from which it may take a warm start."""
 
 
 class Jagged(NamedTuple):

@@ -61,7 +61,7 @@ def _restart(
 
 
 def follow_the_lowest(landscape: Landscape, outwards: Path, effort: Effort) -> Trail:
-    """As `follow`, but a crossing that another start gets below is not the end: the path goes on from there."""
+    """As `follow`, but if another start gets below a crossing, the path goes on from there."""
     if landscape.survey is None:
         return follow(landscape, outwards, effort)
     if effort == Effort.BRIEF:
