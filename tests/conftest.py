@@ -33,7 +33,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _unoptimised_where_the_data_are_small(request):
-    small = request.path.parent.name in ("dual", "models", "inference", "npmle", "plots")
+    small = request.path.parent.name in ("dual", "search", "models", "inference", "npmle", "plots")
     small |= request.path.stem == "test_docs"
     small &= request.path.stem != "test_many" and "bootstrap" not in request.node.name
     jax.config.update("jax_disable_most_optimizations", HURRIED and small)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxel.dual.basis import Gram
 from jaxel.inference import exact
 from jaxel.inference.calibration import ChiSquare, Conditional, Fisher, Reference
+from jaxel.inference.constraint import expand
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
 from jaxel.inference.objective import Objective
@@ -17,6 +18,7 @@ from jaxel.inference.spread import Spread, rare_event_factors
 from jaxel.inference.wald import CurvedWald, Wald, extremes, squared_length
 from jaxel.models.catalogue.quantiles import has_exact_test
 from jaxel.runtime.arrays import product
+from jaxel.runtime.compiling import stepwise
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import is_traced, numpy_for
 from jaxel.runtime.status import Status
@@ -43,13 +45,14 @@ def tail_of(reference: Reference, statistic: Any, df: Any) -> Any:
     return numpy_for(tail).where(statistic >= 0, tail, np.nan)[()]
 
 
-@jax.jit
+@stepwise()
 def contrast_loadings(objective: Objective, lhs: Array, function: Function | None) -> tuple[Array, Array]:
     """c(θ̂), and the matrix whose product with its transpose is the sandwich covariance of that."""
     params = objective.estimate.params
     if function is None:
         return product(lhs, params), product(lhs, objective.estimate.scale)
-    return function(params), product(jax.jacfwd(function)(params), objective.estimate.scale)
+    value, slopes, _ = expand(function, params)
+    return value, product(slopes, objective.estimate.scale)
 
 
 class Judge:
@@ -266,10 +269,10 @@ def _limits(fitted: Fitted, lhs: Float[Any, "m k p"]) -> tuple[Any, Any] | None:
     return None if box is None else extremes(lhs, box)
 
 
-@jax.jit
+@stepwise()
 def _linearised(objective: Objective, function: Function) -> tuple[Array, Array]:
-    params = objective.estimate.params
-    return function(params)[None], jax.jacfwd(function)(params)[None]
+    value, slopes, _ = expand(function, objective.estimate.params)
+    return value[None], slopes[None]
 
 
 def _corrected(fitted: Fitted, lhs: Float[Any, "m k p"], function: Function | None) -> Judge:

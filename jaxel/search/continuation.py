@@ -178,7 +178,9 @@ class _Follower:
         def tolerance(value: Scalar) -> Scalar:
             miss = xp.where(self.has_goal, now.distance < path.goal, xp.minimum(abs(value - level), 1))
             tightest = (_GAIN_TOLERANCE[self.precise] + landscape.resolution**2) * (1 + value)
-            return tightest + miss * xp.minimum(miss, _LOOSEST_GAIN)
+            # A scan steers by the profile's slope, so where the profile is low it needs more accuracy.
+            height = xp.where(self.scanning, xp.minimum(abs(value - landscape.minimum), 1), 1)
+            return tightest + miss * xp.minimum(miss, _LOOSEST_GAIN) * height**2
 
         steps = self.budget.descent_steps + self.budget.descent_steps_per_parameter * len(start.z)
         return descend(
