@@ -225,6 +225,24 @@ class Conditional(Reference):
         return numpy.where(statistic == np.inf, 0, mixed + (extra > 0) * beyond * (1 - mixed))[..., 0]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SquaredStudents(Reference):
+    """A sum of independent squared t variables, which make up these `shares` of the statistic.
+
+    Each is replaced by the squared normal variable with the same tail, by Wallace's approximation.
+    """
+
+    shares: Float[Any, "... k"]
+    dfs: Float[Any, "... k"]
+
+    def tail(self, statistic: Any, df: Any) -> Any:
+        numpy, dfs = numpy_for(statistic, self), self.dfs
+        squares = numpy.asarray(statistic)[..., None] * self.shares
+        normal = dfs * numpy.log1p(squares / dfs) * ((8 * dfs + 1) / (8 * dfs + 3)) ** 2
+        return ChiSquare().tail(normal.sum(-1), df)
+
+
 @dataclasses.dataclass(frozen=True)
 class Resampled(Reference):
     """The observed statistic counts as one more resample, so no p-value is 0."""

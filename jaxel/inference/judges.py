@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxel.dual.basis import Gram
 from jaxel.inference import exact
-from jaxel.inference.calibration import ChiSquare, Conditional, Fisher, Reference
+from jaxel.inference.calibration import ChiSquare, Conditional, Fisher, Reference, SquaredStudents
 from jaxel.inference.constraint import expand
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
@@ -155,6 +155,13 @@ class Corrected(Judge):
         numpy, varies = numpy_for(plain), (plain > 0) & (corrected > 0)
         return numpy.where(varies, plain, 1) / numpy.where(varies, corrected, 1)
 
+    def _one_by_one(self, direction: Float[Any, "... k"]) -> Reference:
+        """For Wald's statistic of several equations. Pooling their degrees of freedom would hide one that
+        rests on very few rows, such as that of a factor's rare level."""
+        squares = (self.spread.corrected * direction[..., None, :]).sum(-1) ** 2
+        total = squares.sum(-1, keepdims=True)
+        return SquaredStudents(squares / numpy_for(total).where(total > 0, total, 1), self.spread.separate_df)
+
     @_quietly
     def verdict(self, statistic: Numbers, df: Any, values: Any) -> Verdict:
         numpy, finite = numpy_for(statistic, self.spread, values), statistic < np.inf
@@ -164,11 +171,16 @@ class Corrected(Judge):
         if self.wald:
             handicapped = self.wald.statistic(values) + self.spread.slack
             finite = handicapped < np.inf
-            other = finite * self.for_wald.tail(numpy.where(finite, handicapped, 1), self.for_wald.moments)
+            handicapped, rank = numpy.where(finite, handicapped, 1), self.spread.rank
+            other = finite * self.for_wald.tail(handicapped, rank)
             denominator = numpy.where(
                 other > p_value, self.for_wald.size - self.for_wald.moments, denominator
             )
             p_value = numpy.maximum(p_value, other)
+            if values.shape[-1] > 1:
+                other = finite * self._one_by_one(values - self.spread.centre).tail(handicapped, rank)
+                denominator = numpy.where(other > p_value, np.nan, denominator)
+                p_value = numpy.maximum(p_value, other)
         judged = (self.status == Status.CONVERGED) & (statistic >= 0)
         return Verdict(numpy.where(judged, p_value, np.nan), denominator)
 
@@ -183,8 +195,12 @@ class Corrected(Judge):
         limit = limit if self.reference is self.for_ratio else np.inf
         return np.where(self.status == Status.CONVERGED, limit, 1)
 
-    def _wald_critical(self, alpha: Any, df: int) -> Numbers:
-        return (self.for_wald.critical(alpha, df) - self.spread.slack).clip(_TINY)
+    def _wald_critical(self, alpha: Any, df: int, rays: Any = None) -> Numbers:
+        critical = self.for_wald.critical(alpha, df)
+        if rays is not None:
+            other = self._one_by_one(rays).critical(alpha, df)
+            critical = numpy_for(critical, other).maximum(critical, other)
+        return (critical - self.spread.slack).clip(_TINY)
 
     @_quietly
     def _wald_ends(self, alpha: Any) -> Float[Any, "*batch m 2"]:
@@ -209,7 +225,7 @@ class Corrected(Judge):
     def amended_region(self, ends: Any, rays: Any, alpha: Any) -> Any:
         numpy, centre = numpy_for(ends, self.spread), self.spread.centre
         if isinstance(self.wald, Wald):
-            other = centre + rays * self.wald.reach(rays, self._wald_critical(alpha, 2))[:, None]
+            other = centre + rays * self.wald.reach(rays, self._wald_critical(alpha, 2, rays))[:, None]
             further = abs(other - centre).sum(1) > abs(ends - centre).sum(1)
             ends = numpy.where(further[:, None], other, ends)
         return numpy.where(self.status == Status.CONVERGED, ends, np.nan)

@@ -29,6 +29,7 @@ _NORMAL_KURTOSIS = 3
 _HEAVY_KURTOSIS = 9  # That of the exponential distribution.
 _NO_EVENTS_ALLOWANCE = 0.65
 _SLACK_FOR_WEAKNESS = 15  # Wald's statistic is off by about this over the root of the strength, at 5%.
+_JOINT_GAIN = 0.75  # With many equations, the share by which a regression's degrees of freedom are raised.
 _MOST_LEVERAGE = 0.999  # Past this the degrees of freedom hardly change, and rounding would swamp them.
 
 
@@ -59,6 +60,8 @@ class Spread(NamedTuple):
     rank: Int[Array, ""]
     design_df: Float[Array, ""]
     """The variance's degrees of freedom if the errors were normal and alike (Bell and McCaffrey 2002)."""
+    separate_df: Float[Array, " k"]
+    """The same for each row of `corrected` by itself."""
     ratio_df: Float[Array, ""]
     """Satterthwaite's, from the effects' own kurtosis. They are few if a few units dominate."""
     slack: Float[Array, ""]
@@ -78,9 +81,9 @@ class Spreads(NamedTuple):
     parameter_status: Int[Array, " p"]
 
 
-def _design_df(influence: Influence, contrasts: Float[Array, "k p"], weights: Array) -> tuple[Array, Array]:
+def _design_df(influence: Influence, contrasts: Float[Array, "k p"], weights: Array) -> tuple[Array, ...]:
     """Satterthwaite's, extended to k orthonormal contrasts by Pustejovsky and Tipton (2018). Also each
-    contrast's variance if every row had variance 1."""
+    contrast's own, and its variance if every row had variance 1."""
     counts, rank = influence.counts, contrasts.any(1).sum()
 
     def add(shares: Array, contrast: Array) -> tuple[Array, tuple[Array, Array, Array, Array]]:
@@ -98,7 +101,7 @@ def _design_df(influence: Influence, contrasts: Float[Array, "k p"], weights: Ar
 
     shares, (squares, within, between, totals) = scan(add, xp.zeros_like(counts), contrasts)
     variance = (product(counts, shares**2) + within.sum()) * (1 + quotient(between.sum(), squares.sum()))
-    return quotient(rank * (rank + 1), variance, 1), totals
+    return quotient(rank * (rank + 1), variance, 1), quotient(1, squares + between, 1), totals
 
 
 def _floor(influence: Influence, design_df: Array, totals: Float[Array, " k"]) -> Float[Array, " k"]:
@@ -180,7 +183,7 @@ def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float
     weights, given = xp.ones_like(counts), model.observations.sampling_weights
     if given is not None and model.traits.smooth and not model.clustered:
         weights = weights * given
-    design_df, totals = _design_df(influence, basis.orthonormal, weights)
+    design_df, separate_df, totals = _design_df(influence, basis.orthonormal, weights)
     effects, restored = (product(basis.orthonormal, x.T) for x in (influence.effects, influence.restored))
     variance = product(restored * counts, restored.T)
     unfloored, rank = _whitener(variance)
@@ -199,6 +202,12 @@ def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float
     # Equal steps are bounded and their spread is known, so only the hull can mislead their ratio.
     bounded = not model.traits.smooth and model.has_plain_rows
     ratio_df = units - objective.estimate.varies.sum() + rank - 1
+    if len(lhs) > 1 and model.traits.smooth and model.traits.working_model and not model.traits.instruments:
+        # Matching a Wishart law's variance overstates the small eigenvalues that unequal loadings cause.
+        gain = xp.clip(
+            quotient(ratio_df, design_df, 1), 1, 1 + _JOINT_GAIN * (1 - 1 / rank.astype(lhs.dtype))
+        )
+        design_df, observed_df = gain * xp.maximum(design_df, rank), gain * observed_df
     ratio_df = ratio_df if bounded else xp.minimum(ratio_df, observed_df)
     fewest = xp.minimum(ratio_df, design_df)
     slack = (_STEPS if bounded else _SMOOTH).slack(fewest / len(lhs))
@@ -211,6 +220,7 @@ def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float
         inflation=quotient(plain[0, 0] ** 2, corrected[0, 0] ** 2, 1),
         rank=rank,
         design_df=xp.maximum(design_df, rank),
+        separate_df=xp.maximum(separate_df, 1),
         ratio_df=xp.maximum(ratio_df if model.traits.has_rows else fewest, rank),
         slack=xp.where(corrected.any(1).all(), slack, xp.inf),  # Wald's test is blind without a variance.
         strength=strength,

@@ -9,7 +9,7 @@ from scipy import stats
 
 import jaxel
 from jaxel import models
-from jaxel.inference.calibration import Conditional, Fisher
+from jaxel.inference.calibration import Conditional, Fisher, SquaredStudents
 from tests.oracles import el_statistic, table
 
 X = table("skewed.csv").x.to_numpy()
@@ -103,6 +103,28 @@ def test_a_region_agrees_with_its_test_and_holds_hotellings():
     gaps = points - pairs[:8].mean(0)
     hotelling = 8 * (gaps @ np.linalg.inv(np.cov(pairs[:8].T)) * gaps).sum(1)
     assert (hotelling > 2 * 7 / 6 * stats.f.ppf(0.95, 2, 6) * (1 - 1e-9)).all()
+
+
+def test_a_joint_test_is_not_misled_by_two_close_rows_in_a_rare_level():
+    x = np.eye(4)[np.r_[np.arange(118) % 3, 3, 3]]
+    x[:, 0] = 1
+    y = np.r_[np.random.default_rng(0).normal(size=118), 3.0, 3.5]
+    y[:118] -= x[:118] @ np.linalg.lstsq(x[:118], y[:118])[0]  # So all the evidence is the rare level's.
+    fit = jaxel.fit(models.regression(y, x))
+    estimate, error, df = bell_mccaffrey(y, x, np.arange(120), 3)
+    equivalent = stats.chi2.isf(2 * stats.t.sf(estimate / error, df), 1)
+    assert fit.test(lhs=np.eye(4)[1:]).p_value == pytest.approx(stats.chi2.sf(equivalent, 3), abs=0.07)
+    points = fit.region("beta[1]", "beta[3]", points=8)
+    p_values = [fit.test(lhs=np.eye(4)[[1, 3]], rhs=point).p_value for point in points]
+    np.testing.assert_allclose(p_values, 0.05, rtol=1e-5)
+
+
+def test_squared_students_hold_their_level():
+    dfs = np.array([1.0, 3, 30])
+    squares = np.random.default_rng(0).standard_t(dfs, (200_000, 3)) ** 2
+    total = squares.sum(1)
+    p_values = SquaredStudents(squares / total[:, None], dfs).tail(total, 3)
+    assert 0.04 < np.mean(p_values < 0.05) < 0.052  # On 1 df the approximation is a little cautious.
 
 
 def test_the_interval_keeps_its_long_side_and_tends_to_that_of_chi_square():
