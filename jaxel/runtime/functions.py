@@ -46,7 +46,11 @@ class Function:
         Their floats may be of either precision. Derivatives reach any traced value that it closes over.
         """
         if isinstance(function, Function):
-            return function if isinstance(function, _Reading) else Function.read(function._whole(), *examples)
+            return (
+                function
+                if isinstance(function, _ReadFunction)
+                else Function.read(function._whole(), *examples)
+            )
         if is_ours(function):
             return Function.of(function)
         leaves, structure = jax.tree.flatten(function)
