@@ -78,7 +78,7 @@ def check_feasible(start: Start, log_densities: Any, status: Any) -> Any:
     """Given the values at the points that were tried."""
 
     def cause() -> str:
-        if start.target.model.root(start.estimate.params, start.target.method).log_ratio > -np.inf:
+        if start.target.likelihood.root(start.estimate.params, start.target.method).log_ratio > -np.inf:
             return (
                 "the prior excludes the data's convex hull, or no point tried fell within both: the "
                 f"likelihood is positive around {_place(start)}. Widen the prior's support, or try the "

@@ -15,7 +15,8 @@ from jaxel.models.catalogue.instruments import InstrumentMoments
 from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.catalogue.regression import ResidualMoments
 from jaxel.models.estimate import inverse_root
-from jaxel.models.model import Model, _Joined, as_vector, check_is_model
+from jaxel.models.likelihood import Likelihood, check_is_likelihood
+from jaxel.models.model import Model, _Joined, as_vector
 from jaxel.models.parameters import Parameters
 from jaxel.models.traits import Traits
 from jaxel.runtime import precision
@@ -65,7 +66,7 @@ def _unit_shifts(moments: Any, data: PyTree, q: int) -> Float[AnyArray, "q q"]:
     return np.eye(q) + numpy.pad(changes, (0, q - len(changes)))
 
 
-def with_slack(model: Model, doubted: int | Sequence[int]) -> Model:
+def with_slack(model: Likelihood, doubted: int | Sequence[int]) -> Model:
     """The model in which each doubted moment has a free mean, `slack[k]` (Chib, Shin and Simoni 2018).
 
     To ask whether a moment holds, compare the model with and without its slack. Deleting the moment instead
@@ -75,9 +76,10 @@ def with_slack(model: Model, doubted: int | Sequence[int]) -> Model:
         model: It needs more moments than parameters.
         doubted: The moments' positions, counting from 0.
     """
-    check_is_model(model)
+    check_is_likelihood(model)
     model.require_rows("a slack parameter")
-    g = precision.call(lambda model: model.rows(model.start).g, model)
+    model = model.equations
+    g = precision.call(lambda model: model.rows(model.parameters.start).g, model)
     q, p, places = g.shape[1], len(model.names), np.ravel(doubted)
     if (
         places.dtype.kind != "i"

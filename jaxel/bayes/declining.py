@@ -20,6 +20,7 @@ from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.inference.fit import fit
 from jaxel.inference.untestable import is_heaped
 from jaxel.models.catalogue.quantile_regression import QuantileMoments
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model, as_vector
 from jaxel.models.parameters import unflatten
 from jaxel.runtime.arrays import is_on_host, xp
@@ -90,11 +91,11 @@ def _inside(values: AnyArray, bounds: np.ndarray) -> np.ndarray:
     return np.where((values > bounds[0]) & (values < bounds[1]), values, moved)
 
 
-def on_plane(model: Model, prior: Prior, draw: Callable[[Model, Prior], Posterior]) -> Posterior:
+def on_plane(likelihood: Likelihood, prior: Prior, draw: Callable[[Model, Prior], Posterior]) -> Posterior:
     """The posterior of the parameters that can be tested. The others have NaN, and a note."""
-    found = fit(model)
+    model, found = likelihood.equations, fit(likelihood)
     estimate, declined = found._fitted.objective.estimate, np.isnan(found.std_errors)
-    if declined.all() or not model.traits.has_rows:
+    if declined.all() or not likelihood.has_rows:
         raise ValueError(declining(np.array(model.names)[declined].tolist(), Status.NO_VARIATION))
 
     order = np.argsort(declined, stable=True)
@@ -103,8 +104,8 @@ def on_plane(model: Model, prior: Prior, draw: Callable[[Model, Prior], Posterio
     )
     free, units = np.sort(order[np.asarray(independent.kept)]), np.linalg.norm(estimate.scale, axis=1)
     slopes = estimate.scale @ np.linalg.pinv(estimate.scale[free] / units[free, None]) / units[free]
-    plane, bounds = _Plane(estimate.params, slopes, free), np.asarray(prior.narrowed(model.bounds))
-    observed = model.observations
+    plane, bounds = _Plane(estimate.params, slopes, free), np.asarray(prior.narrowed(model.parameters.bounds))
+    observed = model.sampling
     reduced = Model(
         _MomentsOnPlane(model.moments, model.init, plane, np.flatnonzero(estimate.varies)),
         model.data,

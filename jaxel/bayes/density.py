@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxel.bayes.prior import Prior, as_prior
 from jaxel.bayes.ties import with_cells
 from jaxel.dual.methods import Augmentation, Method, as_method
-from jaxel.models.likelihood import evaluate
+from jaxel.models.likelihood import Likelihood, evaluate
 from jaxel.models.model import Model
 from jaxel.numerics.bounds import Box, Point
 from jaxel.runtime.arrays import product, xp
@@ -23,7 +23,7 @@ from jaxel.runtime.status import Status
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _log_posterior(
-    method: Method, careful: bool, model: Model, flat: Float[Array, " p"], prior: Prior
+    method: Method, careful: bool, model: Likelihood, flat: Float[Array, " p"], prior: Prior
 ) -> tuple[Float[Array, ""], Int[Array, ""]]:
     log_ratio, _, _, status = model.root(flat, method, careful)
     log_prior = prior.log_density(flat, model.init)
@@ -34,7 +34,7 @@ def _log_posterior(
 
 
 def log_posterior(
-    model: Model, prior: Any = None, method: str | Method = "el"
+    model: Likelihood, prior: Any = None, method: str | Method = "el"
 ) -> Callable[[Any], Float[Array, ""]]:
     """The function θ ↦ log prior(θ) + log R(θ), for any JAX sampler or optimiser.
 
@@ -52,7 +52,7 @@ class StandardPosterior(eqx.Module):
     Below the full `effort`, a point that needs the solver's careful path is `UNDECIDED`, and its density NaN.
     """
 
-    model: Model
+    likelihood: Likelihood
     prior: Prior
     method: Method = eqx.field(static=True)
     box: Box
@@ -66,11 +66,16 @@ class StandardPosterior(eqx.Module):
         return self if effort == self.effort else dataclasses.replace(self, effort=effort)
 
     @property
+    def model(self) -> Model:
+        """The likelihood's estimating equations, which only guide the samplers."""
+        return self.likelihood.equations
+
+    @property
     def has_one_peak(self) -> bool:
         """Whether the posterior is known to have neither a second mode nor a plateau, as for a mean."""
         return (
             self.model.traits.convex
-            and self.model.has_plain_rows
+            and self.model.sampling.has_plain_rows
             and self.prior.is_log_concave
             and not isinstance(self.method, Augmentation)
         )
@@ -95,7 +100,9 @@ class StandardPosterior(eqx.Module):
     def evaluate(self, z: Float[Array, " p"]) -> tuple[Float[Array, ""], Int[Array, ""]]:
         """log(prior × R) as a density of z, and the solver's status."""
         theta, log_slopes = self.constrain(z)
-        value, status = _log_posterior(self.method, self.effort == Effort.FULL, self.model, theta, self.prior)
+        value, status = _log_posterior(
+            self.method, self.effort == Effort.FULL, self.likelihood, theta, self.prior
+        )
         return value + self._log_volume(log_slopes), status
 
     def log_density(self, z: Float[Array, " p"]) -> Float[Array, ""]:

@@ -20,7 +20,7 @@ from jaxel.bayes.scouts import NEGLIGIBLE, Scouts, distinct, send_scouts
 from jaxel.bayes.start import Start, find_start, prepared
 from jaxel.dual.methods import Method, as_method
 from jaxel.models.jumps import may_jump
-from jaxel.models.model import Model, check_is_model
+from jaxel.models.likelihood import Likelihood, check_is_likelihood
 from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
 from jaxel.runtime.arrays import is_on_host, repeat, xp
@@ -206,27 +206,27 @@ def _integrated(
 
 
 @stepwise("method")
-def _quadrature(model: Model, prior: Prior, method: Method) -> Quadrature:
+def _quadrature(model: Likelihood, prior: Prior, method: Method) -> Quadrature:
     start = find_start(model, prior, method)
     status = check_tails(start, check_moments(start))
     values = log_densities(start.target, _nodes(edges := _edges(start)))
     return _integrated(start.target, edges, values, check_feasible(start, values, status))
 
 
-def quadrature(model: Model, prior: Any = None, method: str | Method = "el") -> Quadrature:
+def quadrature(model: Likelihood, prior: Any = None, method: str | Method = "el") -> Quadrature:
     """The posterior of a model with one parameter and continuous moments, without sampling error.
 
     `prior` and `method` are as for `jaxel.sample`. It works under `jit` and `vmap`.
     """
-    check_is_model(model)
+    check_is_likelihood(model)
     if len(model.names) != 1:
         raise ValueError(f"quadrature is for one parameter, not {len(model.names)}; use jaxel.sample")
     method, parsed = as_method(method), as_prior(prior, model)
 
-    def run(model: Model, prior: Prior) -> Quadrature:
+    def run(model: Likelihood, prior: Prior) -> Quadrature:
         traced = precision.is_traced(model, prior)
         model = prepared(model, traced)
-        if not (traced or model.traits.smooth or not may_jump(model)):
+        if not (traced or model.equations.traits.smooth or not may_jump(model.equations)):
             raise ValueError("quadrature needs continuous moments; use quantile_posterior or jaxel.sample")
         return conduct(_quadrature, model, prior, method=method)
 

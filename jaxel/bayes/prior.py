@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from jaxel.bayes.supports import has_point_mass, log_density, support_ends, unwrapped
-from jaxel.models.model import Model
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.parameters import positions, unflatten
 from jaxel.runtime.arrays import xp
 from jaxel.runtime.functions import Function
-from jaxel.runtime.precision import is_traced
+from jaxel.runtime.precision import AnyArray, is_traced
 
 _IMPROPER = ("ImproperUniform", "MaskedDistribution")
 _LOG_CONCAVE = ("Normal", "MultivariateNormal", "HalfNormal", "Uniform", "Laplace", "Logistic", "Exponential")
@@ -93,7 +93,7 @@ class Prior(eqx.Module):
             draws = draws.at[:, np.array(term.entries)].set(values.astype(like.dtype))
         return draws
 
-    def narrowed(self, model_bounds: Float[np.ndarray, "2 p"]) -> Float[Array, "2 p"]:
+    def narrowed(self, model_bounds: Float[AnyArray, "2 p"]) -> Float[Array, "2 p"]:
         """The part of the model's bounds that this prior's support leaves."""
         lower, upper = xp.asarray(model_bounds)
         for term in self.terms:
@@ -139,7 +139,7 @@ def _is_number(leaf: Any) -> bool:
     return np.asarray(leaf).dtype.kind in "if"
 
 
-def as_prior(prior: Any, model: Model) -> Prior:
+def as_prior(prior: Any, model: Likelihood) -> Prior:
     """Reads the `prior` argument of `sample` and `log_posterior`."""
     if prior is None:
         return Prior()

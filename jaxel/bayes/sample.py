@@ -17,7 +17,8 @@ from jaxel.bayes.samplers import Plan, run_sampler
 from jaxel.bayes.start import prepared
 from jaxel.dual.methods import Method, as_method
 from jaxel.models.jumps import may_jump
-from jaxel.models.model import Model, check_is_model
+from jaxel.models.likelihood import Likelihood, check_is_likelihood
+from jaxel.models.model import Model
 from jaxel.runtime import precision
 from jaxel.runtime.checks import suggestion
 from jaxel.runtime.limits import check_memory
@@ -50,8 +51,8 @@ def _chosen(sampler: str, model: Model, prior: Prior) -> str:
     return sampler
 
 
-def _draw(model: Model, prior: Any, method: Method, plan: Plan, key: Any) -> Posterior:
-    check_is_model(model)
+def _draw(model: Likelihood, prior: Any, method: Method, plan: Plan, key: Any) -> Posterior:
+    check_is_likelihood(model)
     for name, value, least in (
         ("chains", plan.chains, 1),
         ("draws", plan.draws, 10),
@@ -65,12 +66,13 @@ def _draw(model: Model, prior: Any, method: Method, plan: Plan, key: Any) -> Pos
     parsed = as_prior(prior, model)
     traced = precision.is_traced(model, parsed, key)
 
-    def run(model: Model, prior: Prior, key: Any) -> Posterior:
+    def run(model: Likelihood, prior: Prior, key: Any) -> Posterior:
         model = prepared(model, traced)
-        sampler = _chosen(plan.sampler, model, prior)
+        sampler = _chosen(plan.sampler, model.equations, prior)
         if sampler in KERNELS or sampler == "robust":  # Only Markov chains hold their moments side by side.
             check_memory(
-                plan.chains * model.num_independent_rows * len(model.names), f"{plan.chains:,} chains"
+                plan.chains * model.equations.num_independent_rows * len(model.names),
+                f"{plan.chains:,} chains",
             )
         chosen = dataclasses.replace(plan, sampler=sampler, meter=SILENT if traced else plan.meter)
         return conduct(run_sampler, model, prior, key_data(key), method=method, plan=chosen)
@@ -78,7 +80,7 @@ def _draw(model: Model, prior: Any, method: Method, plan: Plan, key: Any) -> Pos
     if traced:
         return precision.call(run, model, parsed, key)
 
-    def at_once(model: Model, prior: Prior) -> Posterior:
+    def at_once(model: Likelihood, prior: Prior) -> Posterior:
         posterior = run(precision.cast(model, np.float64), prior, key)
         return dataclasses.replace(posterior, notes=model.notes)
 
@@ -90,11 +92,11 @@ def _draw(model: Model, prior: Any, method: Method, plan: Plan, key: Any) -> Pos
                 raise
             posterior = on_plane(model, parsed, at_once)
     check_mixing(posterior)
-    return dataclasses.replace(posterior, rows_dropped=int(model.rows_dropped))
+    return dataclasses.replace(posterior, rows_dropped=int(model.equations.rows_dropped))
 
 
 def sample(
-    model: Model,
+    model: Likelihood,
     prior: Any = None,
     method: str | Method = "el",
     sampler: str = "auto",
@@ -135,7 +137,7 @@ def sample(
 
 
 def sample_robust(
-    model: Model,
+    model: Likelihood,
     prior: Any = None,
     chains: int = 4,
     draws: int = 1000,
@@ -150,9 +152,10 @@ def sample_robust(
     violate. The result's `inlier_probabilities` rank the rows, but are not calibrated. Arguments are as for
     `sample`.
     """
-    check_is_model(model)
+    check_is_likelihood(model)
     model.require_rows("flagging outliers")
-    if model.observations.counts is not None or model.clustered or model.traits.smooth is False:
+    model = model.equations
+    if model.sampling.counts is not None or model.sampling.clustered or model.traits.smooth is False:
         raise ValueError(
             "flagging outliers needs smooth moments and a row for each observation: no counts or clusters"
         )

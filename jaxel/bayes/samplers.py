@@ -20,7 +20,7 @@ from jaxel.bayes.progress import SILENT, Meter
 from jaxel.bayes.recovery import compiler_of_first_look, recovered
 from jaxel.bayes.start import Start, find_start
 from jaxel.dual.methods import Method
-from jaxel.models.model import Model
+from jaxel.models.likelihood import Likelihood
 from jaxel.runtime.arrays import is_on_host, xp
 from jaxel.runtime.compiling import compiled, stepwise
 
@@ -164,9 +164,11 @@ def _compilers(start: Start, plan: Plan, key: Key) -> list:
 
 
 @stepwise("method", "plan")
-def run_sampler(model: Model, prior: Prior, key: Key, method: Method, plan: Plan) -> Posterior:
+def run_sampler(model: Likelihood, prior: Prior, key: Key, method: Method, plan: Plan) -> Posterior:
     start, keys = find_start(model, prior, method), split(key, 4)
-    climbs = plan.sampler in ("hmc", "nuts") or (bool(model.traits.smooth) and plan.sampler not in _UNCHECKED)
+    climbs = plan.sampler in ("hmc", "nuts") or (
+        bool(model.equations.traits.smooth) and plan.sampler not in _UNCHECKED
+    )
     status = check_moments(start)
     with meanwhile(_compilers(start, plan, key)):
         status = check_tails(start, status, few=climbs)

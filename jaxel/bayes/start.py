@@ -15,6 +15,7 @@ from jaxel.inference.estimate import is_smooth
 from jaxel.models.estimate import FirstEstimate, first_estimate, inverse_root
 from jaxel.models.group_means import combination, has_group_means, reparametrised
 from jaxel.models.jumps import may_jump
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model
 from jaxel.models.smoothing import smoothed_estimate
 from jaxel.numerics.bounds import Box, ShearedBox, WholeSpace
@@ -50,10 +51,14 @@ def _box_of_means(model: Model, bounds: Array, estimate: FirstEstimate) -> tuple
     """The density need not fall to 0 where a group's mean leaves the support, so that wall is mapped away."""
     identity = xp.eye(len(model.names), dtype=estimate.params.dtype)
     shear, of_means = combination(model, identity.dtype), reparametrised(model, identity.dtype)
-    sheared = (shear != identity).any(1) & (bounds == model.bounds).all(0)  # Unless the prior has walls.
+    sheared = (shear != identity).any(1) & (bounds == model.parameters.bounds).all(
+        0
+    )  # Unless the prior has walls.
     shear = xp.where(sheared[:, None], shear, identity)
     unshear, sensitivity = xp.linalg.inv(shear), estimate.sensitivity @ shear
-    box = _box_around(xp.where(sheared, of_means.bounds, bounds), unshear @ estimate.params, sensitivity)
+    box = _box_around(
+        xp.where(sheared, of_means.parameters.bounds, bounds), unshear @ estimate.params, sensitivity
+    )
     sheared_box = ShearedBox(box.lower, box.upper, box.anchor, shear, unshear)
     return sheared_box, box.unconstrain(box.anchor), sensitivity
 
@@ -68,8 +73,8 @@ def _box_for(model: Model, bounds: Float[Array, "2 p"], estimate: FirstEstimate)
 
 @compiled
 def _estimate_of_steps(model: Model, bounds: Float[Array, "2 p"]) -> FirstEstimate:
-    confined = model.within(bounds)
-    return smoothed_estimate(confined, confined.start, move=not model.traits.init_is_estimate)
+    confined = model.replace(parameters=model.parameters.within(bounds))
+    return smoothed_estimate(confined, confined.parameters.start, move=not model.traits.init_is_estimate)
 
 
 @compiled
@@ -84,9 +89,10 @@ def _prior_derivatives(prior: Prior, like: PyTree, box: Box, free: Float[Array, 
     return xp.nan_to_num(gradient, posinf=0, neginf=0), xp.nan_to_num(hessian, posinf=0, neginf=0)
 
 
-def find_start(model: Model, prior: Prior, method: Method) -> Start:
+def find_start(likelihood: Likelihood, prior: Prior, method: Method) -> Start:
     """Scales by the sandwich covariance and the prior's curvature, and says whether they pin θ down."""
-    bounds = prior.narrowed(model.bounds)
+    model = likelihood.equations
+    bounds = prior.narrowed(model.parameters.bounds)
     estimate = first_estimate(model) if model.traits.smooth else _estimate_of_steps(model, bounds)
     box, centre, sensitivity = _box_for(model, bounds, estimate)
     gradient, curvature = _prior_derivatives(prior, model.init, box, centre)
@@ -97,15 +103,17 @@ def find_start(model: Model, prior: Prior, method: Method) -> Start:
     scale, exists = inverse_root(precision_root)
     unscale = (precision_root @ scale).T @ precision_root
     effort = Effort.PLAIN if is_on_host() else Effort.FULL
-    target = StandardPosterior(model, prior, method, box, centre, scale, unscale, effort)
+    target = StandardPosterior(likelihood, prior, method, box, centre, scale, unscale, effort)
     newton_step = xp.nan_to_num(gradient @ scale, posinf=0, neginf=0)
     identity, prior_root = xp.eye(len(centre), dtype=centre.dtype), prior_root @ scale
     return Start(target, newton_step, identity, prior_root.T @ prior_root, estimate, exists.all())
 
 
-def prepared(model: Model, traced: bool) -> Model:
+def prepared(likelihood: Likelihood, traced: bool) -> Likelihood:
     """Padded unless it is traced, and known to be smooth or not. Under a trace, moments that may jump do."""
-    model = with_cells(model) if traced else with_cells(model).padded()
-    if model.traits.smooth is not None:
-        return model
-    return model.knowing(smooth=not may_jump(model) or (not traced and bool(run_one(is_smooth, (model,)))))
+    likelihood = with_cells(likelihood) if traced else with_cells(likelihood).padded()
+    if (model := likelihood.equations).traits.smooth is not None:
+        return likelihood
+    return likelihood.knowing(
+        smooth=not may_jump(model) or (not traced and bool(run_one(is_smooth, (model,))))
+    )

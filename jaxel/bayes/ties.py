@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxel.models.catalogue.quantiles import is_quantile, levels_of
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
@@ -83,11 +84,11 @@ class _InCells(eqx.Module):
         return at_right + share * (self.moments(theta, cell.left) - at_right)
 
 
-def with_cells(model: Model) -> Model:
+def with_cells(model: Likelihood) -> Likelihood:
     """For `models.quantile` of data that may be tied, the model with cells. Any other is unchanged."""
-    if not is_quantile(model):
+    if not (isinstance(model, Model) and is_quantile(model)):
         return model
-    observed, level = model.observations, levels_of(model)
+    observed, level = model.sampling, levels_of(model)
     counts = np.ones(len(model.data)) if observed.counts is None else observed.counts
     cells = TieCells.of(model.data, counts, level)
     if not is_traced(cells) and (cells.left == cells.right).all():

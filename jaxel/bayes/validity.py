@@ -14,7 +14,7 @@ from jaxel.bayes.prior import as_prior
 from jaxel.bayes.sample import sample
 from jaxel.dual.methods import Method
 from jaxel.models.jumps import may_jump
-from jaxel.models.model import Model
+from jaxel.models.likelihood import Likelihood
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_level
 from jaxel.runtime.execute import Each, run_many
@@ -49,7 +49,7 @@ class Validity:
 
 def check_validity(
     simulate: Callable[[PRNGKeyArray, Any], Any],
-    build: Callable[[Any], Model],
+    build: Callable[[Any], Likelihood],
     prior: Any,
     replications: int = 1000,
     method: str | Method = "el",
@@ -85,7 +85,7 @@ def check_validity(
             raise ValueError(
                 f"a draw from the prior must have an entry for each of {', '.join(names)}; use prior.expand"
             )
-        if len(names) == 1 and not options and not may_jump(model):
+        if len(names) == 1 and not options and not may_jump(model.equations):
             return jnp.asarray(quadrature(model, prior, method).cdf(truth.ravel()))
         draws = sample(model, prior, method, key=sample_key, **options).draws
         return jnp.where(jnp.isnan(draws), jnp.nan, draws <= truth.ravel()).mean((0, 1))

@@ -60,10 +60,10 @@ def _describe(choice: ModelChoice, model: "jaxel.Model") -> tuple[dict[str, Any]
     """The facts and notes that any result of a model has."""
     facts: dict[str, Any] = {"formula": choice.formula}
     notes = []
-    if model.observations.counts is not None:
-        facts["total_count"] = model.observations.counts.sum()
+    if model.sampling.counts is not None:
+        facts["total_count"] = model.sampling.counts.sum()
         notes.append(f"The rows stand for {facts['total_count']:.10g}.")
-    if model.clustered:
+    if model.sampling.clustered:
         facts["clusters"] = model.num_independent_rows
         notes.append(f"The rows are in {facts['clusters']} clusters.")
     return facts, notes

@@ -44,7 +44,7 @@ def _draw_counts(key: PRNGKeyArray, problem: Problem, probabilities: Array | Non
 def _needs_support_to_vary(objective: Objective) -> Bool[Array, ""]:
     """Then every resample lacks that variation too, and would make any statistic look extreme."""
     estimate = objective.estimate
-    observed = linearise_at(objective.model.unsupported(), estimate.params).estimate
+    observed = linearise_at(objective.model.replace(support=None), estimate.params).estimate
     return observed.varies.sum() < estimate.varies.sum()
 
 
@@ -73,11 +73,11 @@ def _resample(
     problem = objective.model.rows(estimate.params)
     # The moments must hold among the resampled rows. EL's probabilities are never negative.
     probabilities = (
-        implied_probabilities(Objective(objective.model, estimate, METHODS["el"]))[0]
+        implied_probabilities(Objective(objective.likelihood, estimate, METHODS["el"]))[0]
         if objective.overidentified
         else None
     )
-    has_minimum = objective.overidentified or objective.model.bounded
+    has_minimum = objective.overidentified or objective.model.parameters.bounded
     is_point = lhs is not None and len(lhs) == len(estimate.params)
     is_direct = lhs is not None and function is None and has_group_means(objective.model)
 

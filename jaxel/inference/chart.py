@@ -92,12 +92,13 @@ class Chart(NamedTuple):
         free = xp.diag(scale.any(0)).astype(scale.dtype) - product(basis.orthonormal.T, basis.orthonormal)
         free = xp.where(free.trace() > 0.5, free, 0)
         fold = None
-        if model.bounded:
+        if model.parameters.bounded:
             moves = xp.linalg.norm(product(scale, free), axis=1) > xp.finfo(scale.dtype).eps ** 0.5 * errors
             margin = xp.minimum(
-                _FOLD_MARGIN * xp.where(moves, errors, 1), (model.bounds[1] - model.bounds[0]) / 4
+                _FOLD_MARGIN * xp.where(moves, errors, 1),
+                (model.parameters.bounds[1] - model.parameters.bounds[0]) / 4,
             )
-            fold = Fold(xp.asarray(model.bounds), margin, moves)
+            fold = Fold(xp.asarray(model.parameters.bounds), margin, moves)
             params = fold.inverse(params)
         return cls(
             params,

@@ -26,9 +26,9 @@ def in_group_means(objective: Objective) -> Objective:
     of_means = reparametrised(model, estimate.params.dtype)
     to_means = jnp.linalg.inv(combination(model, estimate.params.dtype))
     means = product(to_means, estimate.params)
-    means += lax.stop_gradient(jnp.clip(means, *of_means.bounds) - means)
+    means += lax.stop_gradient(jnp.clip(means, *of_means.parameters.bounds) - means)
     moved = objective.replace(params=means, scale=product(to_means, estimate.scale))
-    return dataclasses.replace(moved, model=of_means)
+    return moved.with_model(of_means)
 
 
 def off_the_edge(objective: Objective, queries: Query, function: Function | None) -> tuple[Objective, Query]:
@@ -48,7 +48,9 @@ def _nudged(objective: Objective, queries: Query, function: Function) -> tuple[O
     value, possible = function(params), model.rows(params).support
     assert possible is not None
     regular = jnp.isfinite(value).all() & jnp.isfinite(jax.jacfwd(function)(params)).all()
-    on_bounds = abs(params - model.bounds) <= estimate.resolution * jnp.linalg.norm(estimate.scale, axis=1)
+    on_bounds = abs(params - model.parameters.bounds) <= estimate.resolution * jnp.linalg.norm(
+        estimate.scale, axis=1
+    )
     move = -_NUDGE * product(linearise_at(model, params).response, possible.mean(0))
     start = objective.estimate.params + jnp.where(regular & (on_bounds.sum() < 2), 0, move)
     # The set holds the estimate, so towards a pole it has no end to look for.

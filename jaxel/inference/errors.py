@@ -17,7 +17,7 @@ from jaxel.runtime.implicit import solve_square
 @jax.jit
 def implied_probabilities(objective: Objective) -> tuple[Float[Array, " n"], Float[Array, " q"]]:
     """Of the model's own rows, and the multiplier in the sign convention of EL. Any support has the rest."""
-    objective.model.require_rows("weighing the observations")
+    objective.likelihood.require_rows("weighing the observations")
     problem, method = objective.model.rows(objective.estimate.params), objective.solver_method
     problem = problem.keeping(objective.estimate.varies)
     multiplier = find_root(problem, method).multiplier

@@ -16,6 +16,7 @@ from jaxel.inference.objective import GMM, Estimate, Extended, FitMethod, Object
 from jaxel.inference.untestable import silent_units
 from jaxel.models.estimate import FirstEstimate, count_moments, first_estimate, inverse_root, linearise_at
 from jaxel.models.jumps import jumps_near, may_jump
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model
 from jaxel.models.smoothing import smoothed_estimate
 from jaxel.runtime.arrays import choose, is_on_host, product, stop_gradient, when, while_loop, xp
@@ -51,7 +52,7 @@ def _weighting(model: Model, flat: Float[Array, " p"]) -> Gram:
 def _first_weighting(model: Model, near: Float[Array, " p"]) -> Gram:
     """Two-stage least squares, or the moments' covariance at `init`. Neither depends on any unit."""
     if model.traits.instruments is None:
-        weighting = _weighting(model, model.start)
+        weighting = _weighting(model, model.parameters.start)
     else:
         weighting = Gram.of(model.traits.instruments(model.data).T, model.row_weights(near.dtype))
     # Its size does not move the optimum, but the search expects that of a chi-square statistic.
@@ -62,8 +63,10 @@ def _first_weighting(model: Model, near: Float[Array, " p"]) -> Gram:
 
 def _snapped(model: Model, flat: Array, scale: Array, resolution: Array) -> tuple[Array, Array]:
     """θ with any entry that all but touches a bound put on it, and whether there is one."""
-    near = abs(flat - model.bounds) <= (1e-8 + 8 * resolution) * xp.linalg.norm(scale, axis=1)
-    return xp.where(near[0], model.bounds[0], xp.where(near[1], model.bounds[1], flat)), near.any()
+    near = abs(flat - model.parameters.bounds) <= (1e-8 + 8 * resolution) * xp.linalg.norm(scale, axis=1)
+    return xp.where(
+        near[0], model.parameters.bounds[0], xp.where(near[1], model.parameters.bounds[1], flat)
+    ), near.any()
 
 
 def _best_optimum(objective: Objective, unscale: Float[Array, "p p"], effort: Effort) -> Estimate:
@@ -72,15 +75,17 @@ def _best_optimum(objective: Objective, unscale: Float[Array, "p p"], effort: Ef
     chart = Chart.unconstrained(objective)
     lengths = xp.linalg.norm(estimate.scale, axis=1, keepdims=True)
     profiles = estimate.scale / xp.where(lengths > 0, lengths, 1)
-    starts = [xp.zeros_like(estimate.params) + NUDGE * model.bounded * chart.free.sum(1)]
+    starts = [xp.zeros_like(estimate.params) + NUDGE * model.parameters.bounded * chart.free.sum(1)]
     if model.traits.smooth:
-        starts.append(product(unscale, model.start - estimate.params))
+        starts.append(product(unscale, model.parameters.start - estimate.params))
         starts.extend(far * profiles for far in _DISTANCES)
 
     best, rival = least_minimum(landscape_of(objective, chart, effort), xp.vstack(starts), effort)
     params = chart.theta(best.point.z)
     return estimate._replace(
-        params=_snapped(model, params, estimate.scale, estimate.resolution)[0] if model.bounded else params,
+        params=_snapped(model, params, estimate.scale, estimate.resolution)[0]
+        if model.parameters.bounded
+        else params,
         minimum=xp.maximum(best.point.value, 0),
         rival=rival,
         status=best.status,
@@ -116,11 +121,11 @@ def _verdict(model: Model, first: FirstEstimate, status: Array, effort: Effort) 
         doubt, verdict = ~first.varies.all(), UNDECIDED if effort < Effort.FULL else Status.DEGENERATE
     else:
         shares = 1 / xp.sqrt(xp.arange(2, len(first.params) + 2, dtype=first.params.dtype))
-        beside = model.confine(first.params + product(first.scale, shares))[0]
+        beside = model.parameters.confine(first.params + product(first.scale, shares))[0]
 
         def gains_rank() -> Array:
             gains = linearise_at(model, beside).estimate.varies.sum() > first.varies.sum()
-            if not model.clustered:
+            if not model.sampling.clustered:
                 return gains
             # A cluster that is fitted exactly leaves 0 only by the model's curvature. `untestable` judges it.
             others = ~silent_units(model, first.params, first.varies)
@@ -143,13 +148,14 @@ def _verdict(model: Model, first: FirstEstimate, status: Array, effort: Effort) 
     return first_verdict(findings, status)
 
 
-def _search(model: Model, method: FitMethod, effort: Effort) -> tuple[Estimate, Float[Array, " p"]]:
+def _search(likelihood: Likelihood, method: FitMethod, effort: Effort) -> tuple[Estimate, Float[Array, " p"]]:
     """The estimate, and where GMM's weights were taken, for a model that is known to be smooth or not."""
+    model = likelihood.equations
     smooth, traits = model.traits.smooth, model.traits
     first = (
         first_estimate(model)
         if smooth
-        else smoothed_estimate(model, model.start, move=not traits.init_is_estimate)
+        else smoothed_estimate(model, model.parameters.start, move=not traits.init_is_estimate)
     )
     (q, p), zero = first.sensitivity.shape, xp.zeros((), first.params.dtype)
 
@@ -159,7 +165,7 @@ def _search(model: Model, method: FitMethod, effort: Effort) -> tuple[Estimate, 
         estimate = Estimate(
             *numbers, first.varies, first.identified, weighting, xp.array(smooth), xp.int32(status)
         )
-        return Objective(model, estimate, _unstretched(method))
+        return Objective(likelihood, estimate, _unstretched(method))
 
     def relinearised(found: Estimate) -> tuple[Estimate, FirstEstimate]:
         params = xp.where(xp.isfinite(found.params), found.params, first.params)
@@ -175,7 +181,9 @@ def _search(model: Model, method: FitMethod, effort: Effort) -> tuple[Estimate, 
     def optimised() -> tuple[Estimate, FirstEstimate]:
         """Where Newton's method found no root. A least statistic above 0 is an estimate only on a bound."""
         usable = first.identified.all() & xp.isfinite(first.scale).all()
-        start = choose(usable, first, linearise_at(model, model.start).estimate) if smooth else first
+        start = (
+            choose(usable, first, linearise_at(model, model.parameters.start).estimate) if smooth else first
+        )
         found = _best_optimum(objective_at(start, Status.CONVERGED), start.unscale, effort)
         on_bound = _snapped(model, found.params, start.scale, start.resolution)[1]
         # Steps seldom balance exactly, but at their root they are well within their own sampling error.
@@ -192,9 +200,9 @@ def _search(model: Model, method: FitMethod, effort: Effort) -> tuple[Estimate, 
     if q > p and isinstance(method, GMM):
         found, anchor = _reweighted(newton, first.unscale, effort)
         found, last = relinearised(found)
-    elif q > p:
+    elif q > p or not (likelihood.has_rows or traits.peaks_at_root):
         found, last = relinearised(_best_optimum(newton, first.unscale, effort))
-    elif traits.init_is_estimate or (traits.unique_root and not model.bounded):
+    elif traits.init_is_estimate or (traits.unique_root and not model.parameters.bounded):
         found, last = newton.estimate, first
     elif not smooth:
         found, last = optimised()
@@ -227,7 +235,7 @@ def _optimum(objective: Objective, weighted: Callable[[Objective, Array], Object
 def _differentiable(objective: Objective, anchor: Float[Array, " p"]) -> Estimate:
     """The same numbers, with the derivatives that their defining equations give them."""
     model, method, estimate = objective.model, objective.method, objective.estimate
-    is_root = not (objective.overidentified or model.bounded)
+    is_root = objective.estimate_is_root
     reweighs = isinstance(method, GMM) and (method.iterated or not objective.overidentified)
 
     def reweighted(objective: Objective, flat: Array) -> Objective:
@@ -243,7 +251,9 @@ def _differentiable(objective: Objective, anchor: Float[Array, " p"]) -> Estimat
     if is_root:
         params = known_root(lambda flat, model: model.rows(flat).total, estimate.params, model)
     else:
-        params = _optimum(Objective(model, objective.estimate, _unstretched(method)), reweighted)
+        params = _optimum(
+            Objective(objective.likelihood, objective.estimate, _unstretched(method)), reweighted
+        )
     params = refusing_jumps(objective, params)
     objective = reweighted(objective, params).replace(params=params)
     scale = known_value(
@@ -271,12 +281,12 @@ def refusing_jumps(objective: Objective, value: Array) -> Array:
 
 
 @stepwise("method", "effort")
-def find_estimate(model: Model, method: FitMethod, effort: Effort) -> Estimate:
+def find_estimate(likelihood: Likelihood, method: FitMethod, effort: Effort) -> Estimate:
     """Unless the status is `CONVERGED`, the numbers are where the search stopped."""
-    if not isinstance(_unstretched(method), EL):
-        model.require_rows("a method other than EL")
-    model = model.under(method)
-    frozen = stop_gradient(model)
+    if isinstance(method, GMM):
+        likelihood.require_rows("GMM")
+    likelihood = likelihood.under(method)
+    model, frozen = likelihood.equations, stop_gradient(likelihood)
     if (q := count_moments(model)) < len(model.names):
         raise ValueError(
             f"fewer moments than parameters: {q} cannot identify the {len(model.names)} parameters. "
@@ -284,11 +294,13 @@ def find_estimate(model: Model, method: FitMethod, effort: Effort) -> Estimate:
         )
     if model.traits.smooth is None and not may_jump(model):
         frozen = frozen.knowing(smooth=True)
-    if frozen.traits.smooth is not None:
+    if frozen.equations.traits.smooth is not None:
         estimate, anchor = _search(frozen, method, effort)
     else:
         smooth = _search(frozen.knowing(smooth=True), method, effort)
         estimate, anchor = when(
-            ~is_smooth(frozen), lambda: _search(frozen.knowing(smooth=False), method, effort), smooth
+            ~is_smooth(frozen.equations),
+            lambda: _search(frozen.knowing(smooth=False), method, effort),
+            smooth,
         )
-    return _differentiable(Objective(model, estimate, method), anchor)
+    return _differentiable(Objective(likelihood, estimate, method), anchor)

@@ -13,7 +13,8 @@ from jaxel.inference.fitted import Fitted
 from jaxel.inference.objective import Estimate, FitMethod, Objective, as_fit_method
 from jaxel.inference.result import Fit
 from jaxel.models.jumps import may_jump
-from jaxel.models.model import Model, check_is_model
+from jaxel.models.likelihood import Likelihood, check_is_likelihood
+from jaxel.models.model import Model
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_finite
 from jaxel.runtime.data import as_rows, count_rows, is_frame
@@ -22,8 +23,8 @@ from jaxel.runtime.status import NumericalError, Status
 
 
 def _total_count(model: Model) -> Any:
-    counts = model.observations.counts
-    return None if counts is None or model.clustered else counts.sum(-1)
+    counts = model.sampling.counts
+    return None if counts is None or model.sampling.clustered else counts.sum(-1)
 
 
 def _explain(model: Model, padded: Model, estimate: Estimate) -> None:
@@ -32,7 +33,7 @@ def _explain(model: Model, padded: Model, estimate: Estimate) -> None:
     where = ", ".join(f"{name} = {value:.6g}" for name, value in zip(names, estimate.params, strict=True))
     if status == Status.TOO_FEW_ROWS:
         size = model.num_independent_rows if _total_count(model) is None else _total_count(model)
-        units = "clusters or blocks" if model.clustered else "rows"
+        units = "clusters or blocks" if model.sampling.clustered else "rows"
         raise ValueError(
             f"too few observations: {len(estimate.varies)} moments need more than {size:g} {units}"
         )
@@ -65,16 +66,17 @@ def _explain(model: Model, padded: Model, estimate: Estimate) -> None:
     raise NumericalError(f"{status.message}. The search ended at {where}")
 
 
-def fit_traced(model: Model, method: FitMethod, effort: Effort, calibration: str) -> Fitted:
+def fit_traced(likelihood: Likelihood, method: FitMethod, effort: Effort, calibration: str) -> Fitted:
+    model = likelihood.equations
     if model.traits.smooth is None and not precision.call(may_jump, model):
-        model = model.knowing(smooth=True)
-    model = model.under(method)
-    estimate = precision.call(functools.partial(find_estimate, method=method, effort=effort), model)
-    objective = Objective(precision.cast(model, estimate.params.dtype), estimate, method)
+        likelihood = likelihood.knowing(smooth=True)
+    likelihood = likelihood.under(method)
+    estimate = precision.call(functools.partial(find_estimate, method=method, effort=effort), likelihood)
+    objective = Objective(precision.cast(likelihood, estimate.params.dtype), estimate, method)
     return Fitted(objective, _total_count(model), model.num_independent_rows, calibration, effort)
 
 
-def fit(model: Model, method: str | FitMethod = "el", calibration: str = "auto") -> Fit:
+def fit(model: Likelihood, method: str | FitMethod = "el", calibration: str = "auto") -> Fit:
     """Estimates θ. The result gives standard errors, tests, intervals and regions.
 
     With as many moments as parameters, the estimate makes them average 0. With more, it is the best optimum
@@ -92,22 +94,22 @@ def fit(model: Model, method: str | FitMethod = "el", calibration: str = "auto")
         ValueError: If there is no estimate, with the reason.
         NumericalError: If the search does not converge.
     """
-    check_is_model(model)
+    check_is_likelihood(model)
     method, calibration = as_fit_method(method), known_calibration(calibration)
     if precision.is_traced(model):
         return Fit(fit_traced(model, method, Effort.FULL, calibration))
-    padded = model.under(method).padded()
-    if model.traits.smooth is None:
-        padded = padded.knowing(smooth=bool(run_one(is_smooth, (padded,))))
+    padded, equations = model.under(method).padded(), model.equations
+    if equations.traits.smooth is None:
+        padded = padded.knowing(smooth=bool(run_one(is_smooth, (padded.equations,))))
     estimate = run_one(find_estimate, (padded,), method=method)
     if int(estimate.status) != Status.CONVERGED:
-        _explain(model, padded, estimate)
+        _explain(equations, padded.equations, estimate)
     objective = Objective(padded, estimate, method)
-    return Fit(Fitted(objective, _total_count(model), model.num_independent_rows, calibration))
+    return Fit(Fitted(objective, _total_count(equations), equations.num_independent_rows, calibration))
 
 
 def fit_many(
-    build: Callable[[Any], Model], data: Any, method: str | FitMethod = "el", calibration: str = "auto"
+    build: Callable[[Any], Likelihood], data: Any, method: str | FitMethod = "el", calibration: str = "auto"
 ) -> Fit:
     """Fits `build(data[i])` for every i, as one float64 batch on every core.
 
@@ -133,8 +135,8 @@ def fit_many(
 
     def varying_leaves(row: Any) -> list[Any]:
         """What is the same for every problem, such as a design matrix, is not copied for each."""
-        check_is_model(model := build(row))
-        built[:] = *jax.tree.flatten(model), model.num_independent_rows
+        check_is_likelihood(model := build(row))
+        built[:] = *jax.tree.flatten(model), model.equations.num_independent_rows
         return [leaf for leaf in built[0] if precision.is_traced(leaf)]
 
     with precision.float64_scope():
@@ -151,7 +153,7 @@ def fit_many(
         raise ValueError("the model that build makes does not depend on its argument")
     each = iter(varying)
     model = structure.unflatten([next(each) if precision.is_traced(leaf) else leaf for leaf in leaves])
-    if add_support := model.traits.automatic_support:
+    if add_support := model.equations.traits.automatic_support:
         model = add_support(model, model.data)
     leaves, structure = jax.tree.flatten(model.under(method))
     shared = tuple(not any(leaf is one for one in varying) for leaf in leaves)
@@ -160,10 +162,16 @@ def fit_many(
     )
     model, estimate = structure.unflatten(leaves), run_many(find_estimate, (marked,), method=method)
     if (
-        model.traits.smooth is None
+        model.equations.traits.smooth is None
         and len(found := np.unique(estimate.smooth[estimate.status == Status.CONVERGED])) == 1
     ):
         model = model.knowing(smooth=bool(found[0]))
     return Fit(
-        Fitted(Objective(model, estimate, method), _total_count(model), num_rows, calibration, shared=shared)
+        Fitted(
+            Objective(model, estimate, method),
+            _total_count(model.equations),
+            num_rows,
+            calibration,
+            shared=shared,
+        )
     )

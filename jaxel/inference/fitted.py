@@ -64,7 +64,7 @@ class Fitted:
     def size(self) -> Any:
         """The number of independent units that the moments use."""
         model = self.objective.model
-        if not (is_mean(model) and model.has_plain_rows):
+        if not (is_mean(model) and model.sampling.has_plain_rows):
             return self.run(units_used)
         return self.num_rows if self.total_count is None else self.total_count
 
@@ -79,11 +79,11 @@ class Fitted:
         return varies.shape[-1] if precision.is_traced(varies) else varies.sum(-1)
 
     def _shared_leaves(self) -> tuple[bool, ...]:
-        return self.shared or (False,) * len(jax.tree.leaves(self.objective.model))
+        return self.shared or (False,) * len(jax.tree.leaves(self.objective.likelihood))
 
     @property
     def layout(self) -> Layout:
-        model = self.objective.model
+        model = self.objective.likelihood
         if self.batch:
             leaves, structure = jax.tree.flatten(model)
             model = jax.tree.unflatten(
@@ -100,7 +100,7 @@ class Fitted:
             raise ValueError(
                 "this fit has batch axes from vmap; call its methods inside the vmapped function"
             )
-        leaves, structure = jax.tree.flatten(self.objective.model)
+        leaves, structure = jax.tree.flatten(self.objective.likelihood)
         model = jax.tree.unflatten(
             structure,
             [x if shared else Each(x) for x, shared in zip(leaves, self._shared_leaves(), strict=True)],
@@ -231,7 +231,7 @@ class Fitted:
             return Fisher(self.size, self.rank)
         if name == "auto":
             return Fisher(self.run(moments_df) + 1, self.rank)
-        objective.model.require_rows(f"the calibration {name!r}")
+        objective.likelihood.require_rows(f"the calibration {name!r}")
         if name == "bartlett":
             faults = {
                 "a model with more moments than parameters": objective.overidentified or contrasts is None,
@@ -270,7 +270,7 @@ class Fitted:
             raise ValueError(
                 "the bootstrap does not hold for GMM or extended EL, which depend on θ̂; use method='el'"
             )
-        counts = self.objective.model.observations.counts
+        counts = self.objective.model.sampling.counts
         if (
             self.total_count is not None
             and not precision.is_traced(counts)

@@ -176,9 +176,7 @@ def _from_function(function: Callable, layout: Layout) -> Contrasts:
     leaves, structure = jax.tree.flatten(layout.init)
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, float) for leaf in leaves)
     flat = np.zeros(len(layout.names))
-    of_flat = Function.of(
-        _OfParameter(Function.of(function).with_closure(lambda: (layout.init,)), (structure, shapes))
-    )
+    of_flat = Function.of(_OfParameter(Function.read(function, layout.init), (structure, shapes)))
     size = precision.call(functools.partial(jax.eval_shape, Function.__call__), of_flat, flat).size
     return Contrasts(np.zeros((size, len(flat))), of_flat, size == 1)
 

@@ -80,11 +80,11 @@ def _working_rows(
 
 
 def _by_row(model: Model, vectors: Vectors) -> Float[Array, "n p"]:
-    return vectors[model.observations.cluster] if model.clustered else vectors
+    return vectors[model.sampling.cluster] if model.sampling.clustered else vectors
 
 
 def unit_changes(model: Model, flat: Float[Array, " p"], moves: Vectors) -> Float[Array, "units q"]:
-    return model.gathered(_row_changes(model, flat, _by_row(model, moves))).g
+    return model.sampling.gathered(_row_changes(model, flat, _by_row(model, moves))).g
 
 
 def _regressors_if_scores(
@@ -109,7 +109,7 @@ def _regressors_if_scores(
 
 def _pool(model: Model, flat: Array, g: Array, instruments: Array, variances: Array, whiten: Array) -> Pooled:
     """Of each row's first error. `g` is its errors times their instruments and its sampling weight."""
-    counts, weights = model.rows(flat).row_counts, model.observations.sampling_weights
+    counts, weights = model.rows(flat).row_counts, model.sampling.sampling_weights
     first = product(instruments[:, 0], whiten.T) * (1 if weights is None else weights[:, None])
     lengths = (first**2).sum(1)
     squares, counts = quotient((product(g, whiten.T) * first).sum(1), lengths) ** 2, counts * (lengths > 0)
@@ -149,12 +149,12 @@ def influence_of(model: Model, flat: Float[Array, " p"], errors: Float[Array, " 
 
         def levered(vectors: Vectors) -> Vectors:
             fitted = (design * _by_row(model, vectors)[:, None]).sum(2, keepdims=True)
-            return model.gathered((design * fitted).sum(1)).g
+            return model.sampling.gathered((design * fitted).sum(1)).g
 
         def loadings(contrast: Array) -> Vectors:
-            return model.gathered((design * product(design, contrast)[..., None]).sum(1)).g
+            return model.sampling.gathered((design * product(design, contrast)[..., None]).sum(1)).g
 
-        if not model.clustered:
+        if not model.sampling.clustered:
             pooled = _pool(model, flat, problem.g, instruments, variances, working.whiten)
     else:
 

@@ -278,7 +278,7 @@ class Binomial(Judge):
 def _limits(fitted: Fitted, lhs: Float[Any, "m k p"]) -> tuple[Any, Any] | None:
     """The values of `lhs @ θ` that the bounds allow, and for several equations, the parameters' ranges."""
     model = fitted.objective.model
-    box = model.bounds if model.bounded else None
+    box = model.parameters.bounds if model.parameters.bounded else None
     if model.traits.ranges and lhs.shape[1] > 1:
         ranges = np.transpose(model.traits.ranges).astype(lhs.dtype)
         box = ranges if box is None else numpy_for(box).clip(box, *ranges)
@@ -316,7 +316,9 @@ def _corrected(fitted: Fitted, lhs: Float[Any, "m k p"], function: Function | No
                     spread.corrected[..., 0, 0]
                 )
                 wald = CurvedWald(fitted, function, direction / length)
-    return Corrected(fitted.objective, spread, spreads.status, wald if traits.has_rows else None)
+    return Corrected(
+        fitted.objective, spread, spreads.status, wald if fitted.objective.likelihood.has_rows else None
+    )
 
 
 def judge_for(fitted: Fitted, calibration: Calibration, contrasts: Contrasts, jointly: bool) -> Judge:

@@ -41,7 +41,7 @@ def is_convex(objective: Objective, function: Function | None) -> bool:
     method, model = objective.method, objective.model
     if function is not None or not isinstance(method, Divergence) or not method.stationary:
         return False
-    return model.traits.convex and model.has_plain_rows
+    return model.traits.convex and model.sampling.has_plain_rows
 
 
 def _statistic(root: Root) -> Scalar:
@@ -66,7 +66,7 @@ def _differentiated(
 
 def _by_the_envelope_theorem(objective: Objective, flat: Place, shift: Relaxation, guess: Array) -> Probe:
     """For EL and ET on the host: λ is stationary, so the gradient is 2n times the weighted mean of λ'G."""
-    flat, outside = objective.model.confine(flat)
+    flat, outside = objective.model.parameters.confine(flat)
     problem, method = objective.model.rows(flat), objective.solver_method
     problem = problem.shifted(shift) if shift.any() else problem
     root = find_root(problem, method, careful=False, guess=guess).excluding(outside)
@@ -97,7 +97,9 @@ def _values(
 
 def _survey(objective: Objective, chart: Chart, point: Point, distance: Scalar, in_doubt: Flag) -> Survey:
     model = objective.model
-    index, slopes = model.row_slopes(model.confine(chart.linear_theta(point.z))[0], point.multiplier)
+    index, slopes = model.row_slopes(
+        model.parameters.confine(chart.linear_theta(point.z))[0], point.multiplier
+    )
     slopes = product(slopes, product(chart.scale, chart.free))
     lengths = xp.sqrt(product(slopes**2, xp.ones_like(point.z)))  # XLA sums short rows slowly.
     reach = xp.maximum(-index, 0) + distance * lengths
@@ -128,7 +130,7 @@ def landscape_of(objective: Objective, chart: Chart, effort: Effort, counts: Cou
         return found._replace(gradient=pull_back(found.gradient))
 
     def balancing_shift(z: Place) -> Relaxation:
-        problem = model.rows(model.confine(chart.theta(z))[0])
+        problem = model.rows(model.parameters.confine(chart.theta(z))[0])
         problem = problem if counts is None else problem._replace(counts=counts)
         return xp.nan_to_num(problem.total / problem.size, posinf=0, neginf=0)
 
@@ -142,6 +144,6 @@ def landscape_of(objective: Objective, chart: Chart, effort: Effort, counts: Cou
         resolution=chart.resolution,
         q=len(objective.estimate.varies),
         relaxation=balancing_shift,
-        is_out_of_bounds=lambda z: model.confine(chart.linear_theta(z))[1],
+        is_out_of_bounds=lambda z: model.parameters.confine(chart.linear_theta(z))[1],
         survey=None if one_valley else functools.partial(_survey, objective, chart),
     )

@@ -14,6 +14,7 @@ from jaxel.dual.divergences import EL
 from jaxel.dual.methods import METHODS, Method, as_method
 from jaxel.dual.root import Problem, Root, find_root, solves_on_host
 from jaxel.models.group_means import contrast_problem
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model
 from jaxel.runtime.arrays import product, stop_gradient, when, while_loop, xp
 from jaxel.runtime.compiling import compiled
@@ -72,11 +73,25 @@ class Estimate(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    model: Model
+    likelihood: Likelihood
     estimate: Estimate
     method: FitMethod = dataclasses.field(metadata={"static": True})
     contrast: Float[Array, "k p"] | None = None
     """If given, the statistic at θ is the least among those with the same `contrast @ θ`."""
+
+    @property
+    def model(self) -> Model:
+        """The likelihood's estimating equations, for standard errors. Only `root` gives the statistic."""
+        return self.likelihood.equations
+
+    def with_model(self, model: Model) -> "Objective":
+        return dataclasses.replace(self, likelihood=self.likelihood.with_equations(model))
+
+    @property
+    def estimate_is_root(self) -> bool:
+        """Whether the equations balance at the estimate, so that the statistic is 0 there."""
+        peaks_there = self.likelihood.has_rows or self.model.traits.peaks_at_root
+        return peaks_there and not (self.overidentified or self.model.parameters.bounded)
 
     @property
     def overidentified(self) -> bool:
@@ -104,7 +119,7 @@ class Objective:
             return work(stop_gradient(self))
 
         def route(smooth: bool) -> Result:
-            return work(stop_gradient(dataclasses.replace(self, model=self.model.knowing(smooth=smooth))))
+            return work(stop_gradient(self.with_model(self.model.knowing(smooth=smooth))))
 
         return when(~self.estimate.smooth, lambda: route(False), route(True))
 
@@ -122,16 +137,16 @@ class Objective:
     def suits_numpy(self, effort: Effort) -> bool:
         """Whether on the host the solver too is better not compiled."""
         model = self.model
-        is_plain = model.traits.has_rows and model.support is None and self.contrast is None
+        is_plain = self.likelihood.has_rows and model.support is None and self.contrast is None
         is_small = model.num_independent_rows * len(self.estimate.varies) <= _MOST_ENTRIES_FOR_NUMPY
         return is_plain and is_small and solves_on_host(self.method, effort == Effort.FULL)
 
     def _root(self, flat: Array, counts: Array | None, shift: Array | None, *, effort: Effort) -> Root:
-        flat, outside = self.model.confine(flat)
+        flat, outside = self.model.parameters.confine(flat)
         if isinstance(self.method, Extended):
             return _stretched(self, flat, effort).excluding(outside)
-        if not self.model.traits.has_rows:
-            return self.model.root(flat, self.solver_method, effort == Effort.FULL).excluding(outside)
+        if not self.likelihood.has_rows:
+            return self.likelihood.root(flat, self.solver_method, effort == Effort.FULL).excluding(outside)
         if self.contrast is not None:
             problem = contrast_problem(self.model, flat, self.contrast, self.estimate.params, counts)
             # That problem's multiplier belongs to other moments.
@@ -175,7 +190,7 @@ def _stretched(objective: Objective, flat: Float[Array, " p"], effort: Effort) -
         objective, flat = arguments
         centre = objective.estimate.params
         inner = centre + (flat - centre) / (1 + excess)
-        root = Objective(objective.model, objective.estimate, METHODS["el"]).root(inner, effort)
+        root = Objective(objective.likelihood, objective.estimate, METHODS["el"]).root(inner, effort)
         return -root.log_ratio / objective.model.rows(inner).size - excess, root
 
     frozen, eps = stop_gradient((objective, flat)), float(xp.finfo(flat.dtype).eps)

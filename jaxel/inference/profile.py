@@ -75,7 +75,7 @@ def _exact_jump(objective: Objective, query: Query, inside: Array, outside: Arra
     start = tuple(in_order(bitcast(end, bits)) for end in (inside, outside))
     last_in, first_out = bisect(is_accepted, *start, halvings=bits.itemsize * 8)
     jump = xp.where(last_in == start[0], inside, as_float(xp.maximum(last_in, first_out)))
-    return xp.clip(jump, *objective.model.bounds)
+    return xp.clip(jump, *objective.model.parameters.bounds)
 
 
 def _beats_the_estimate(objective: Objective, statistic: Float[Array, ""]) -> Bool[Array, ""]:
@@ -87,7 +87,7 @@ def _beats_the_estimate(objective: Objective, statistic: Float[Array, ""]) -> Bo
 def _rests_on_rounding(objective: Objective, chart: Chart, z: Array, flat: Array) -> Bool[Array, ""]:
     """Whether the moments change much within the rounding error of c(θ), so are not those of its value."""
     model, estimate = objective.model, objective.estimate
-    if model.traits.unique_root or model.traits.smooth is False or not model.traits.has_rows:
+    if model.traits.unique_root or model.traits.smooth is False or not objective.likelihood.has_rows:
         return xp.array(False)  # Ready-made moments are never so steep, and steps always are.
     nudge = chart.rounding(z) * product(chart.scale, chart.normals.sum(0))
     nudged = xp.where(xp.any(flat == chart.exact, 0), flat, flat + nudge)
@@ -146,12 +146,14 @@ def _answer(
     )
     listed = xp.arange(MAX_CROSSINGS) < trail.num_crossings
     crossings = xp.where(listed, chart.value[0] + xp.where(listed, trail.crossings, 0) * heading[0], xp.nan)
-    if model.bounded and function is None:  # An end that a bound stopped is exactly that bound.
+    if model.parameters.bounded and function is None:  # An end that a bound stopped is exactly that bound.
         rounding = (1e-8 + 100 * chart.resolution) * xp.linalg.norm(chart.scale, axis=1)
-        near = abs(params - model.bounds) < rounding * (1 + trail.distance)
-        params = xp.where(near[0], model.bounds[0], xp.where(near[1], model.bounds[1], params))
+        near = abs(params - model.parameters.bounds) < rounding * (1 + trail.distance)
+        params = xp.where(
+            near[0], model.parameters.bounds[0], xp.where(near[1], model.parameters.bounds[1], params)
+        )
         end = xp.where(answered & ~at_level, product(chart.lhs, params), end)
-        extremes = xp.where(chart.lhs[:, None] == 0, 0, chart.lhs[:, None] * model.bounds)
+        extremes = xp.where(chart.lhs[:, None] == 0, 0, chart.lhs[:, None] * model.parameters.bounds)
         end = xp.where(answered, end, xp.clip(end, extremes.min(1).sum(1), extremes.max(1).sum(1)))
     if len(z) == 1 and function is None and not model.traits.smooth:
         frozen, slack = (
@@ -213,7 +215,7 @@ def answer_point(objective: Objective, flat: Float[Array, " p"], effort: Effort)
     estimate = objective.estimate
     root = objective.replace(varies=xp.ones_like(estimate.varies)).root(flat, effort)
     excess, df, status = 0 - 2 * root.log_ratio, root.rank, root.status
-    if objective.overidentified or objective.model.bounded or objective.solver_method is not objective.method:
+    if not objective.estimate_is_root or objective.solver_method is not objective.method:
         no_estimate, beaten = estimate.status != Status.CONVERGED, _beats_the_estimate(objective, excess)
         status = first_verdict([(no_estimate, estimate.status), (beaten, Status.LOCAL_OPTIMUM)], status)
         excess = xp.where(no_estimate | beaten, xp.nan, xp.maximum(excess - estimate.minimum, 0))

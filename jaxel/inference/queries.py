@@ -43,7 +43,9 @@ def geometry(objective: Objective, function: Function | None, query: Query) -> t
     sets_one = (query.lhs != 0) & ((query.lhs != 0).sum(1) == 1)[:, None] & query.is_test & (function is None)
     values = xp.where(sets_one, query.target[:, None] / query.lhs, -xp.inf).max(0, keepdims=True)
     chart = chart._replace(
-        exact=stop_gradient(xp.vstack([values, model.bounds]) if model.bounded else values)
+        exact=stop_gradient(
+            xp.vstack([values, model.parameters.bounds]) if model.parameters.bounded else values
+        )
     )
     shortest = stop_gradient(chart.towards(xp.where(query.is_test, query.target - chart.value, query.target)))
     distance = xp.linalg.norm(shortest)
@@ -56,7 +58,7 @@ def trails_of(objective: Objective, function: Function | None, queries: Query, e
 
     def ray_of(index: Int[Array, ""]) -> Ray:
         chart, direction, distance = geometry(objective, function, jax.tree.map(lambda x: x[index], queries))
-        origin = NUDGE * model.bounded * chart.free.sum(1)
+        origin = NUDGE * model.parameters.bounded * chart.free.sum(1)
         return Ray(landscape_of(objective, chart, effort), origin, direction, distance)
 
     wanted = queries.wanted & (readiness_for(objective, effort) == Status.CONVERGED)

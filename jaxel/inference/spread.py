@@ -1,6 +1,5 @@
 """How far the data can be trusted about a contrast: its corrected variance, and that variance's precision."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -180,8 +179,8 @@ def _least_variances(model: Model, flat: Float[Array, " p"]) -> Float[Array, " p
 def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float[Array, "k p"]) -> Spread:
     model, counts = objective.model, influence.counts
     basis = orthogonalise(product(lhs, influence.scale), xp.ones(len(lhs), bool), rank_tolerance(lhs.dtype))
-    weights, given = xp.ones_like(counts), model.observations.sampling_weights
-    if given is not None and model.traits.smooth and not model.clustered:
+    weights, given = xp.ones_like(counts), model.sampling.sampling_weights
+    if given is not None and model.traits.smooth and not model.sampling.clustered:
         weights = weights * given
     design_df, separate_df, totals = _design_df(influence, basis.orthonormal, weights)
     effects, restored = (product(basis.orthonormal, x.T) for x in (influence.effects, influence.restored))
@@ -189,7 +188,7 @@ def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float
     unfloored, rank = _whitener(variance)
     fourth = product(counts, (product(unfloored, restored) ** 2).sum(0) ** 2)
     floor = _floor(influence, design_df, totals)
-    if model.traits.least_variances and not model.clustered:
+    if model.traits.least_variances and not model.sampling.clustered:
         flat = objective.estimate.params
         floor = product(product(basis.transform, lhs) ** 2, _least_variances(model, flat))
     shortfall = xp.maximum(floor - variance.diagonal(), 0)
@@ -200,7 +199,7 @@ def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float
     observed_df = quotient(rank * (rank + 1), xp.maximum(fourth - rank / units, 1 / units))
     strength, rank = _strength(objective, influence, lhs), xp.maximum(rank, 1)
     # Equal steps are bounded and their spread is known, so only the hull can mislead their ratio.
-    bounded = not model.traits.smooth and model.has_plain_rows
+    bounded = not model.traits.smooth and model.sampling.has_plain_rows
     ratio_df = units - objective.estimate.varies.sum() + rank - 1
     if len(lhs) > 1 and model.traits.smooth and model.traits.working_model and not model.traits.instruments:
         # Matching a Wishart law's variance overstates the small eigenvalues that unequal loadings cause.
@@ -221,7 +220,7 @@ def _spread(objective: Objective, influence: Influence, units: Array, lhs: Float
         rank=rank,
         design_df=xp.maximum(design_df, rank),
         separate_df=xp.maximum(separate_df, 1),
-        ratio_df=xp.maximum(ratio_df if model.traits.has_rows else fewest, rank),
+        ratio_df=xp.maximum(ratio_df if objective.likelihood.has_rows else fewest, rank),
         slack=xp.where(corrected.any(1).all(), slack, xp.inf),  # Wald's test is blind without a variance.
         strength=strength,
     )
@@ -236,7 +235,7 @@ def _by_kind(
         if smooth
         else influence_of_steps(model, estimate.params, estimate.scale)
     )
-    spread = functools.partial(_spread, dataclasses.replace(objective, model=model), influence, units)
+    spread = functools.partial(_spread, objective.with_model(model), influence, units)
 
     def if_wanted(rows: Array) -> Spread:
         return cond(rows.any(), lambda: spread(rows), lambda: blank_like(spread, rows))

@@ -28,14 +28,16 @@ def method_name(fitted: Fitted) -> str:
 
 def rows_used(fitted: Fitted) -> int:
     model = fitted.objective.model
-    return count_rows(model.data) if model.num_real_rows is None else int(model.num_real_rows)
+    return (
+        count_rows(model.data) if model.sampling.num_real_rows is None else int(model.sampling.num_real_rows)
+    )
 
 
 def _heading(fitted: Fitted) -> str:
     model, estimate = fitted.objective.model, fitted.objective.estimate
     rows = f"{rows_used(fitted)} rows"
     rows += f" ({model.rows_dropped} dropped as missing)" if model.rows_dropped else ""
-    rows += f" in {fitted.num_rows} clusters" if model.clustered else ""
+    rows += f" in {fitted.num_rows} clusters" if model.sampling.clustered else ""
     rows += "" if fitted.total_count is None else f" standing for {fitted.total_count:.10g}"
     moments = f"{len(estimate.varies)} moment{'s' * (len(estimate.varies) > 1)}"
     moments += "" if estimate.varies.all() else f" of rank {fitted.rank}"
@@ -46,7 +48,7 @@ def _heading(fitted: Fitted) -> str:
 
 
 def notes(fitted: Fitted, calibration: Calibration) -> tuple[str, ...]:
-    model = fitted.objective.model
+    model = fitted.objective.likelihood
     if fitted.batch or is_traced(fitted) or (status := fitted.declined(calibration)) is None:
         return model.notes
     names = {code: np.array(model.names)[status == code].tolist() for code in DECLINED}

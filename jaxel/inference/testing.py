@@ -81,9 +81,7 @@ class HypothesisTest:
 def _answer_with_ties(objective: Objective, flat: Array, wanted: Array, effort: Effort) -> Answer:
     """The test of the `wanted` entries of θ, each of which is the root of one step-function moment."""
     flat = jnp.where(wanted, flat, objective.estimate.params)
-    return answer_point(
-        dataclasses.replace(objective, model=sharing_ties(objective.model, flat, wanted)), flat, effort
-    )
+    return answer_point(objective.with_model(sharing_ties(objective.model, flat, wanted)), flat, effort)
 
 
 def profile_at(fitted: Fitted, contrasts: Contrasts, rhs: Float[AnyArray, " k"]) -> Answer:

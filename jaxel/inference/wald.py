@@ -128,7 +128,9 @@ def _along(line: _Line, place: Array) -> Array:
         if ranges is None
         else Link(flat, *np.array(ranges, flat.dtype).T).value(place * step)
     )
-    return value_of(function, xp.clip(moved, *model.bounds) if model.bounded else moved)[0]
+    return value_of(
+        function, xp.clip(moved, *model.parameters.bounds) if model.parameters.bounded else moved
+    )[0]
 
 
 def _monotone_reach(line: _Line) -> Float[Array, " 2"]:

@@ -7,9 +7,11 @@ from jaxel.models.catalogue.quantiles import quantile
 from jaxel.models.catalogue.regression import regression
 from jaxel.models.catalogue.score import score
 from jaxel.models.catalogue.shape import correlation, kurtosis, skewness, variance
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model
 
 __all__ = [
+    "Likelihood",
     "Model",
     "conditional_mean",
     "correlation",

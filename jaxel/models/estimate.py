@@ -145,7 +145,11 @@ def linearise_at(model: Model, flat: Float[Array, " p"]) -> Linearisation:
 
 
 def count_moments(model: Model) -> int:
-    problem = model.rows(model.start) if is_on_host() else jax.eval_shape(model.rows, model.start)
+    problem = (
+        model.rows(model.parameters.start)
+        if is_on_host()
+        else jax.eval_shape(model.rows, model.parameters.start)
+    )
     return problem.g.shape[1]
 
 
@@ -160,7 +164,7 @@ def first_estimate(model: Model, start: Float[Array, " p"] | None = None) -> Fir
 
     With as many moments as parameters this is their root, to within rounding, if `solved`.
     """
-    start = model.start if start is None else start
+    start = model.parameters.start if start is None else start
     q = count_moments(model)
     tolerance, max_steps = (1e-9, _MAX_STEPS) if q <= len(start) else (1e-2, _MAX_OVERIDENTIFIED_STEPS)
 
@@ -177,7 +181,11 @@ def first_estimate(model: Model, start: Float[Array, " p"] | None = None) -> Fir
         size = misfit if q <= len(start) else xp.linalg.norm(product(estimate.unscale, move))
 
         def moved(length: Array) -> Array:
-            return xp.clip(flat + length * move, *model.bounds) if model.bounded else flat + length * move
+            return (
+                xp.clip(flat + length * move, *model.parameters.bounds)
+                if model.parameters.bounded
+                else flat + length * move
+            )
 
         far = size > tolerance + 4 * estimate.resolution
 

@@ -32,7 +32,7 @@ class _OfMeans(eqx.Module):
 def has_group_means(model: Model) -> bool:
     """Whether it is of several means with support, and no other bounds."""
     has_groups = model.support is not None and model.traits.group_means is not None
-    return has_groups and len(model.names) > 1 and not model.bounded
+    return has_groups and len(model.names) > 1 and not model.parameters.bounded
 
 
 def grouping(model: Model) -> GroupMeans:
@@ -108,4 +108,4 @@ def restricted_estimate(
     masses = all_probabilities(problem, EL(), unaided.multiplier)
     masses = jnp.append(masses[: len(own.g)] * jnp.sign(own.row_counts), masses[len(problem.g) :])
     deviations = product(masses, _rows(own)) / product(masses, _members(model, flat.dtype))
-    return jnp.clip(flat + product(combination(model, flat.dtype), deviations), *model.bounds)
+    return jnp.clip(flat + product(combination(model, flat.dtype), deviations), *model.parameters.bounds)

@@ -57,7 +57,10 @@ def jumps_near(model: Model, estimate: FirstEstimate) -> Bool[Array, ""]:
 
     def of_row(row: PyTree, spread: Array) -> Array:
         def moments(position: Array) -> Array:
-            return model.moments_of(jnp.clip(estimate.params + position * along, *model.bounds), row) / spread
+            return (
+                model.moments_of(jnp.clip(estimate.params + position * along, *model.parameters.bounds), row)
+                / spread
+            )
 
         def unexplained(middle: Array, reach: Array) -> Array:
             _, change = jax.jvp(moments, (middle,), (2 * reach,))

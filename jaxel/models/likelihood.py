@@ -13,9 +13,12 @@ from jaxtyping import Array, Float, PyTree
 from jaxel.dual.methods import Method, as_method
 from jaxel.dual.root import Root
 from jaxel.models.parameters import as_parameter, flatten
+from jaxel.models.traits import Traits
 from jaxel.runtime import precision
 from jaxel.runtime.checks import check_finite
+from jaxel.runtime.data import count_rows
 from jaxel.runtime.execute import Effort, until_decided
+from jaxel.runtime.functions import Function
 from jaxel.runtime.status import NumericalError, Status
 
 if TYPE_CHECKING:
@@ -35,22 +38,32 @@ def _holds_numbers(value: Any) -> bool:
 class Likelihood(abc.ABC):
     """A log likelihood ratio for θ. Every estimate, test, interval and posterior takes its value from `root`.
 
-    A subclass defines `root` and sets `equations`. It is a pytree: its floats and arrays are leaves, and its
-    other attributes are fixed when code is compiled for it, as is any global that `root` reads.
+    A subclass defines `root`. It is a pytree: its floats and arrays are leaves, and new values of them
+    compile nothing. Any global that `root` reads is fixed when it is compiled.
 
-    Attributes:
+    Args:
         equations: Estimating equations for θ. They name and bound it, and give its first estimate and its
             standard errors. A `Model` is its own.
     """
 
-    equations: "Model"
-
     _LEAVES: ClassVar[tuple[str, ...]] = ("equations",)
     _FIXED: ClassVar[tuple[str, ...]] = ()
 
+    def __init__(self, equations: "Model") -> None:
+        # What is known of the equations' own likelihood, such as an exact test, need not hold for this one.
+        traits = Traits(equations.traits.smooth)
+        self.equations = equations.replace(
+            moments=Function.of(equations.moments), traits=traits, support=None
+        )
+
+    def __repr__(self) -> str:
+        rows, dropped = count_rows(self.equations.data), self.equations.rows_dropped
+        size = f"{rows} rows" + (f" ({dropped} dropped as missing)" if dropped else "")
+        return "\n".join([f"Model({size}; parameters {', '.join(self.names)})", *self.notes])
+
     @abc.abstractmethod
     def root(self, flat: Float[Array, " p"], method: Method, careful: bool = True) -> Root:
-        """The log ratio at a flat θ, with its multiplier and status. It is traced.
+        """The log ratio at a flat θ, which is at most 0, with its multiplier and status. It is traced.
 
         Unless `careful`, it may leave a hard problem `UNDECIDED`, to be asked again.
         """
@@ -62,6 +75,12 @@ class Likelihood(abc.ABC):
         Only then may they be resampled, weighed or solved in another way instead of calling it.
         """
         return False
+
+    def require_rows(self, purpose: str) -> None:
+        if not self.has_rows:
+            raise ValueError(
+                f"{purpose} needs a likelihood of independent rows, which this model does not have"
+            )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -86,13 +105,22 @@ class Likelihood(abc.ABC):
         vars(copy).update(vars(self), **attributes)
         return copy
 
+    def with_moments(self, moments: Callable[[PyTree, PyTree], Any], data: Any = None) -> Self:
+        raise ValueError(
+            "adding moments needs a likelihood of independent rows, which this model does not have"
+        )
+
+    def with_equations(self, equations: "Model") -> Self:
+        """The same likelihood, with a changed copy of its `equations`."""
+        return self.replace(equations=equations)
+
     def knowing(self, **traits: Any) -> Self:
         """The same with these `Traits`."""
-        return self.replace(equations=self.equations.knowing(**traits))
+        return self.with_equations(self.equations.replace(traits=self.equations.traits._replace(**traits)))
 
     def under(self, method: object) -> Self:
         """As this method sees it."""
-        return self.replace(equations=self.equations.under(method))
+        return self
 
     def padded(self) -> Self:
         """With its size rounded up, if that can be done, so that nearby sizes share compiled code."""
@@ -126,12 +154,7 @@ def check_is_likelihood(model: Any) -> None:
     if not isinstance(model, Likelihood):
         raise ValueError(f"expected a jaxel.Model, such as jaxel.models.mean(x), not {type(model).__name__}")
     if not hasattr(model, "equations"):
-        raise ValueError(f"{type(model).__name__} must set the attribute equations to a jaxel.Model")
-
-
-def require_rows(likelihood: Likelihood, purpose: str) -> None:
-    if not likelihood.has_rows:
-        raise ValueError(f"{purpose} needs a likelihood of independent rows, which this model does not have")
+        raise ValueError(f"{type(model).__name__} must pass its equations to Likelihood.__init__")
 
 
 def evaluate(core: Callable, likelihood: Likelihood, theta: Any, method: Method, *extras: PyTree) -> Array:

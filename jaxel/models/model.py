@@ -14,8 +14,7 @@ from jaxel.dual.divergences import EL
 from jaxel.dual.methods import Method, check_takes_support
 from jaxel.dual.root import Problem, Root, find_root
 from jaxel.models.columns import check_read_columns
-from jaxel.models.likelihood import Likelihood, require_rows
-from jaxel.models.likelihood import check_is_likelihood as check_is_model  # noqa: F401
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.parameters import Bounds, Parameters, unflatten
 from jaxel.models.sampling import Sampling
 from jaxel.models.support import Support, check_rows, like_the_data, typical_row, without_noise
@@ -85,7 +84,7 @@ class Model(Likelihood):
         self.data = as_rows(data)
         self.sampling = Sampling.read(count_rows(self.data), counts, sampling_weights, cluster, block)
         self.parameters = Parameters.read(init, names, bounds)
-        self.traits = Traits(smooth, has_rows=self.has_rows)
+        self.traits = Traits(smooth)
         self.rows_dropped: Any = 0
         self.support: Support | None = None
         if support is not None and support is not False:
@@ -99,11 +98,6 @@ class Model(Likelihood):
         if self.support is not None:
             check_rows(possible, self.moments, init, self.data)
 
-    def __repr__(self) -> str:
-        dropped = f" ({self.rows_dropped} dropped as missing)" if self.rows_dropped else ""
-        text = f"Model({count_rows(self.data)} rows{dropped}; parameters {', '.join(self.names)})"
-        return "\n".join([text, *self.notes])
-
     @property
     def equations(self) -> "Model":  # type: ignore[override]
         return self
@@ -116,8 +110,8 @@ class Model(Likelihood):
         flat, outside = self.parameters.confine(flat)
         return find_root(self.under(method).rows(flat), method, careful).excluding(outside)
 
-    def knowing(self, **traits: Any) -> Self:
-        return self.replace(traits=self.traits._replace(**traits))
+    def with_equations(self, equations: "Model") -> Any:
+        return equations
 
     def under(self, method: object) -> Self:
         """Only EL has a use for support."""
@@ -150,7 +144,6 @@ class Model(Likelihood):
         if rows != extra_rows:
             dropped = f", after {self.rows_dropped} were dropped as missing" if self.rows_dropped else ""
             raise ValueError(f"data has {extra_rows} rows, but the model has {rows}{dropped}")
-        require_rows(self, "adding moments")
         joined = self.replace(
             moments=Function.of(_Joined(self.moments, extra.moments, data is not None)),
             traits=Traits(False if self.traits.smooth is False else None),
@@ -221,26 +214,6 @@ class Model(Likelihood):
         return jax.lax.stop_gradient(
             self.sampling.gathered(abs(self._moments_of_each(flat, self.data))).total
         )
-
-    # FORWARDED
-    bounds = property(lambda self: self.parameters.bounds)
-    bounded = property(lambda self: self.parameters.bounded)
-    start = property(lambda self: self.parameters.start)
-    confine = property(lambda self: self.parameters.confine)
-    observations = property(lambda self: self.sampling)
-    clustered = property(lambda self: self.sampling.clustered)
-    has_plain_rows = property(lambda self: self.sampling.has_plain_rows)
-    gathered = property(lambda self: self.sampling.gathered)
-    num_real_rows = property(lambda self: self.sampling.num_real_rows)
-    require_rows = require_rows
-
-    def unsupported(self) -> Self:
-        return self.replace(support=None)
-
-    def within(self, bounds: Any) -> Self:
-        return self.replace(parameters=self.parameters.within(bounds))
-
-    # END FORWARDED
 
 
 def as_vector(moments: Any) -> Float[Array, " q"]:

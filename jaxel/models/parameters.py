@@ -98,7 +98,7 @@ def flatten(theta: PyTree, like: PyTree) -> Float[AnyArray, " p"]:
     return numpy_for(leaves).concatenate([leaf.ravel() for leaf in leaves])
 
 
-def unflatten(flat: Float[Array, " p"], like: PyTree) -> PyTree:
+def unflatten(flat: Float[AnyArray, " p"], like: PyTree) -> PyTree:
     leaves = jax.tree.leaves(like)
     parts = jnp.split(flat, np.cumsum([leaf.size for leaf in leaves])[:-1])
     return jax.tree.unflatten(jax.tree.structure(like), map(jnp.reshape, parts, map(jnp.shape, leaves)))

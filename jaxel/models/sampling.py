@@ -57,10 +57,10 @@ class Sampling:
             g, counts = xp.where(real[:, None], g, 0), None if counts is None else xp.where(real, counts, 0)
         if self.sampling_weights is not None:
             g = g * xp.where(self.sampling_weights < 0, xp.nan, self.sampling_weights)[:, None]
-        if self.cluster is None:
+        if self.num_clusters is None:
             return Problem(g, counts, self.num_real_rows)
         counted = g if counts is None else g * xp.where(counts < 0, xp.nan, counts)[:, None]
-        return Problem(sum_by_group(counted, self.cluster, self.num_clusters))
+        return Problem(sum_by_group(counted, xp.asarray(self.cluster), self.num_clusters))
 
     def weights(self, rows: int, dtype: Any) -> Float[Array, " n"]:
         weights = (xp.arange(rows) < (rows if self.num_real_rows is None else self.num_real_rows)).astype(

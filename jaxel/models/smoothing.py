@@ -49,7 +49,7 @@ def _offsets(p: int) -> Float[np.ndarray, "points p"]:
 
 
 def _total(model: Model, flat: Float[Array, " p"]) -> Float[Array, " q"]:
-    return model.rows(xp.clip(flat, *model.bounds)).total
+    return model.rows(xp.clip(flat, *model.parameters.bounds)).total
 
 
 @compiled
@@ -98,7 +98,9 @@ def _evolve(model: Model, start: _Cloud, move: bool) -> _Cloud:
         pull = product(product(product(whiten, totals.mean(0)), sensitivity), directions)
         step = -move * product(directions, pull / (squares + 0.1))
         length = xp.linalg.norm(step)
-        moved = xp.clip(now.centre + product(now.axes, step) / xp.maximum(length, 1), *model.bounds)
+        moved = xp.clip(
+            now.centre + product(now.axes, step) / xp.maximum(length, 1), *model.parameters.bounds
+        )
         stretch = xp.clip(strengths**-0.7, 0.5, 2 if not move else xp.where(length > 1, 2, 1.5))
         stretch = xp.maximum(stretch, 1.0 * (length > 1.5))  # A cloud that has far to go must not shrink yet.
         stretch = xp.where(finite.mean() < 0.7, 0.5, stretch)
@@ -139,7 +141,7 @@ def _secants(model: Model, flat: Float[Array, " p"]) -> tuple[Float[Array, "p p"
             return xp.linalg.norm(product(whiten, _total(model, flat + 2**power * axis) - here)) < 2
 
         power = bisect(is_short, *xp.array([-limit, limit], flat.dtype), halvings=_SECANT_HALVINGS).outside
-        return xp.clip(flat + xp.where(power < limit, 2**power, 0) * axis, *model.bounds)
+        return xp.clip(flat + xp.where(power < limit, 2**power, 0) * axis, *model.parameters.bounds)
 
     identity = xp.eye(len(flat), dtype=flat.dtype)
     ends = in_turn(reach, xp.vstack([identity, -identity]))

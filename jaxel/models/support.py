@@ -60,7 +60,7 @@ def like_the_data(rows: Any, data: PyTree) -> PyTree:
         else None
         for name, x in named_columns(data).items()
     ]
-    return jax.tree.structure(data).unflatten(matching)
+    return jax.tree.unflatten(jax.tree.structure(data), matching)
 
 
 def typical_row(data: PyTree, rows: PyTree) -> PyTree:

@@ -52,8 +52,8 @@ class Traits(NamedTuple):
     automatic_support: Callable[["Model", PyTree], "Model"] | None = None
     """For a model of traced data. Given their values, it adds the support that they call for, if any."""
 
-    has_rows: bool = True
-    """If not, `root` is all there is to the likelihood, and `rows` serve only for a first estimate."""
+    peaks_at_root: bool = False
+    """For a likelihood without rows: it peaks where its equations balance, so `fit` need not search."""
 
     instruments: Callable[[PyTree], Float[Array, "n q"]] | None = None
     """Of the data. Their cross product weighs the first step of GMM."""

@@ -24,7 +24,9 @@ class QuantileLines(NamedTuple):
 
 
 def _without_padding(model: Model, values: Any) -> np.ndarray:
-    return np.asarray(values, float)[: None if model.num_real_rows is None else int(model.num_real_rows)]
+    return np.asarray(values, float)[
+        : None if model.sampling.num_real_rows is None else int(model.sampling.num_real_rows)
+    ]
 
 
 def is_mean(model: Model) -> bool:
@@ -39,8 +41,8 @@ def averaged_rows(model: Model) -> Float[np.ndarray, "n p"] | None:
 
 
 def row_counts(model: Model) -> Float[np.ndarray, " n"] | None:
-    counts = model.observations.counts
-    return None if counts is None or model.clustered else _without_padding(model, counts)
+    counts = model.sampling.counts
+    return None if counts is None or model.sampling.clustered else _without_padding(model, counts)
 
 
 def quantile_lines(model: Model | None, params: Any, along: Any) -> QuantileLines:

@@ -1,6 +1,6 @@
 """The mean of a function of a right-censored time, as a model."""
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ from jaxtyping import Array, Bool, Float
 from jaxel.dual.divergences import EL
 from jaxel.dual.methods import Method
 from jaxel.dual.root import Root
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model
 from jaxel.npmle.estimands import Of, estimand
 from jaxel.npmle.lifetimes import Lifetimes, after, before, product_limit, read_lifetimes, share
 from jaxel.npmle.likelihood import Sample, censored_root
 from jaxel.runtime.checks import check_finite
+from jaxel.runtime.padding import pad_rows
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 from jaxel.runtime.status import Status
 
@@ -25,43 +27,69 @@ def _group_means(theta: Float[Array, " p"], groups: int) -> Float[Array, "groups
 
 
 def _linearised(theta: Float[Array, " p"], row: dict[str, Array]) -> Float[Array, " p"]:
-    """Pseudo-values less their group's mean. They give the Kaplan-Meier estimate and Greenwood's errors."""
-    return (row["member"][:, None] * (row["pseudo"] - _group_means(theta, len(row["member"])))).ravel()
+    """Each subject's influence on the Kaplan-Meier estimate. Their spread gives Greenwood's errors."""
+    return (row["member"][:, None] * (row["influenced"] - _group_means(theta, len(row["member"])))).ravel()
 
 
-class CensoredMean(Model):
-    """Its likelihood is not that of independent rows. Its rows serve only for a first estimate."""
+class Subjects(NamedTuple):
+    """In order of time."""
+
+    values: Float[AnyArray, "n d"]
+    """Of the function whose mean is wanted."""
+    events: Bool[AnyArray, " n"]
+    members: Bool[AnyArray, "n groups"]
+    survivors: Bool[AnyArray, " n"]
+    """Those censored at their group's largest time."""
+
+
+class CensoredMean(Likelihood):
+    """The likelihood of censored data, which is not that of independent rows."""
+
+    _LEAVES = ("equations", "subjects")
+    _FIXED = ("is_of_time",)
+
+    def __init__(self, equations: Model, subjects: Subjects, is_of_time: bool) -> None:
+        super().__init__(equations)
+        self.subjects, self.is_of_time = subjects, is_of_time
 
     @property
-    def largest_censored(self) -> Bool[AnyArray, "*batch"]:
+    def largest_censored(self) -> Any:
         """Whether the largest time, in either group, was censored."""
-        return self.data["survivor"].any(-1)
+        return self.subjects.survivors.any(-1)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        if is_traced(self.data) or not (restricted := np.asarray(self.data["restricted"])).any():
+        if not self.is_of_time or is_traced(self.subjects) or not self.largest_censored.any():
             return ()
-        horizons = np.unique(np.asarray(self.data["value"])[restricted])
+        values, _, _, survivors = map(np.asarray, self.subjects)
+        horizons = np.unique(values[np.broadcast_to(survivors, values.shape[:-1])])
         horizon = f"{horizons[0]:.6g}" if len(horizons) == 1 else "that time"
         return (f"The largest time was censored, so this is a restricted mean: that of min(T, {horizon}).",)
 
-    def root(self, flat: Float[Array, " p"], method: Method, careful: bool = True) -> Root:
-        if not isinstance(method, EL):
+    def under(self, method: object) -> Self:
+        if isinstance(method, Method) and not isinstance(method, EL):
             self.require_rows("a method other than EL")
-        (flat, outside), data = self.confine(flat), self.data
-        self.check_precision(flat.dtype)
-        counts = data["member"].T * self.row_weights(flat.dtype)
+        return self
+
+    def padded(self) -> Self:
+        equations = self.equations.padded()
+        subjects = (pad_rows(np.asarray(x), equations.num_independent_rows) for x in self.subjects)
+        return self.replace(equations=equations, subjects=Subjects(*subjects))
+
+    def root(self, flat: Float[Array, " p"], method: Method, careful: bool = True) -> Root:
+        values, events, members, _ = map(jnp.asarray, self.under(method).subjects)
+        flat, outside = self.equations.parameters.confine(flat)
+        self.equations.check_precision(flat.dtype)
+        counts = members.T * self.equations.row_weights(flat.dtype)
 
         def of_group(arguments: tuple[Array, Array]) -> Root:
             means, counts = arguments
-            return censored_root(
-                Sample(data["value"] - means, counts * data["event"], counts * ~data["event"]), careful
-            )
+            return censored_root(Sample(values - means, counts * events, counts * ~events), careful)
 
         # Each group is its own problem, one after the other: see `runtime.cores.must_run_alone`.
         roots = lax.map(of_group, (_group_means(flat, len(counts)), counts))
         status = jnp.where(roots.status.min() < Status.CONVERGED, roots.status.min(), roots.status.max())
-        unidentified = ~data["member"].any()
+        unidentified = ~members.any()
         return Root(
             jnp.where(unidentified, jnp.nan, roots.log_ratio.sum()),
             roots.multiplier.ravel(),
@@ -98,7 +126,7 @@ def _members(group: Any, lifetimes: Lifetimes) -> Float[AnyArray, "groups n"]:
     return members
 
 
-def _pseudo_values(
+def _influences(
     values: Float[AnyArray, "n d"], events: Float[AnyArray, " n"], counts: Float[AnyArray, " n"]
 ) -> tuple[AnyArray, AnyArray]:
     """The Kaplan-Meier mean, and each row's effect on it, times the sample size. `events` are 0 or 1."""
@@ -114,7 +142,7 @@ def _pseudo_values(
 
 def censored_mean(
     time: Any, event: Any, of: Of = None, *, group: Any = None, counts: Any = None, **options: Any
-) -> Model:
+) -> CensoredMean:
     """A model for E of(T), where the time T is right-censored independently of its value.
 
     The estimate is Kaplan and Meier's, and the likelihood is that of censored data, on the event times.
@@ -152,8 +180,8 @@ def censored_mean(
     if not is_traced(values, sizes) and not np.isfinite(values).all():
         check_finite(values[np.argsort(lifetimes.order)], "of(time)")
 
-    means, effects = zip(*(_pseudo_values(values, events, sizes * member) for member in members), strict=True)
-    pseudo = sum(
+    means, effects = zip(*(_influences(values, events, sizes * member) for member in members), strict=True)
+    influenced = sum(
         member[:, None] * (mean + effect)
         for member, mean, effect in zip(members, means, effects, strict=True)
     )
@@ -164,19 +192,13 @@ def censored_mean(
             for name in names
         ]
     options.setdefault("names", names)
-    data = {
-        "pseudo": pseudo,
-        "member": (members.T > 0) & ~unidentified,  # Without rows, `fit` too finds it unidentified.
-        "value": values,
-        "event": events > 0,
-        "survivor": survivors.any(0),
-        "restricted": survivors.any(0) & (of is None),
-    }
-    model = CensoredMean(
+    members = (members.T > 0) & ~unidentified  # Without subjects, `fit` too finds it unidentified.
+    equations = Model(
         _linearised,
-        data,
+        {"influenced": influenced, "member": members},
         numpy.concatenate(means),
         counts=sizes if counts is not None or is_traced(sizes) else None,
         **options,
     )
-    return model.knowing(smooth=True, unique_root=True, convex=True, has_rows=False)
+    likelihood = CensoredMean(equations, Subjects(values, events > 0, members, survivors.any(0)), of is None)
+    return likelihood.knowing(smooth=True, unique_root=True, convex=True, peaks_at_root=True)

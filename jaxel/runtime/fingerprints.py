@@ -110,7 +110,8 @@ def _state_and_parts(value: Any) -> tuple[Hashable, list[Any]]:
 
 def fingerprint(function: Callable) -> Hashable | None:
     """Functions with equal fingerprints compute the same. None if that cannot be told without running it."""
-    states, waiting = [], [function]
+    states: list[Any] = []
+    waiting = [function]
     try:
         while waiting and len(states) < _MOST_PARTS:
             state, parts = _state_and_parts(value := waiting.pop())

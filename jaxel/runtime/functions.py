@@ -87,9 +87,6 @@ class Function:
     def __call__(self, *arguments: Any) -> Any:
         return self._whole()(*arguments)
 
-    def with_closure(self, examples: Callable[[], tuple[PyTree, ...]]) -> "Function":
-        return Function.read(self, *examples())
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

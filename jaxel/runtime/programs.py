@@ -171,7 +171,7 @@ class _Trace:
     def __init__(self, jaxpr: Jaxpr, fixed: list[Any], result: Any) -> None:
         """`fixed` are the values of its first inputs, which cannot be arguments of compiled code."""
         self.jaxpr, self.fixed, self.result = jaxpr, fixed, result
-        self.inputs = jaxpr.invars[len(fixed) :]
+        self.inputs: list[Any] = jaxpr.invars[len(fixed) :]
         self.read = {id(atom) for step in jaxpr.eqns for atom in step.invars} | set(map(id, jaxpr.outvars))
         description = _Description(jaxpr, fixed, str(result))
         self.derivative = self._describe_derivative() if description.has_custom_derivative else None

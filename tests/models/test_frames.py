@@ -32,7 +32,7 @@ LEAST_SQUARES = np.linalg.lstsq(
 def test_a_formula_reads_any_frame(frame):
     model = jaxel.models.regression("y ~ g + on", frame)
     assert model.names == ("Intercept", "g[T.b]", "g[T.c]", "on")
-    np.testing.assert_allclose(model.start, LEAST_SQUARES)
+    np.testing.assert_allclose(model.parameters.start, LEAST_SQUARES)
 
 
 def test_polars_columns_name_the_means():

@@ -23,7 +23,7 @@ class InstrumentMoments(ResidualMoments):
 
 def _refuse_a_lone_cluster(model: Model) -> None:
     """With extra instruments, such a cluster has a moment that must be exactly 0, which no search finds."""
-    rows, cluster = model.data["z"], model.observations.cluster
+    rows, cluster = model.data["z"], model.sampling.cluster
     if cluster is None:
         return
     orthonormal = np.linalg.qr(np.asarray(rows, float))[0]

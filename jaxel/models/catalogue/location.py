@@ -53,7 +53,7 @@ class _Means(abc.ABC):
             return self._supported(
                 model, Support.of(self.as_data(corners(ends)), model.sampling, binary), ends
             )
-        if not (_is_auto(support) and model.has_plain_rows):
+        if not (_is_auto(support) and model.sampling.has_plain_rows):
             reach = self.reach(read_ends((0, 1), self.shape))
             return model.knowing(ranges=tuple(map(tuple, reach.T.tolist()))) if _are_binary(given) else model
         if not is_traced(self.observations(model.data)):

@@ -84,5 +84,5 @@ def quantile_regression(
         options,
     )
     return model.knowing(
-        smooth=False, unique_root=False, init_is_estimate=basis is not None and not model.bounded
+        smooth=False, unique_root=False, init_is_estimate=basis is not None and not model.parameters.bounded
     )

@@ -55,7 +55,7 @@ def levels_of(model: Model) -> Float[AnyArray, "*levels"]:
 
 def has_exact_test(model: Model) -> bool:
     """Smoothing is no help on a heap of ties, so there it is ignored."""
-    if not is_quantile(model) or model.clustered or model.observations.sampling_weights is not None:
+    if not is_quantile(model) or model.sampling.clustered or model.sampling.sampling_weights is not None:
         return False
     return model.moments.arrays.bandwidth is None or model.traits.heaped
 
@@ -111,4 +111,6 @@ def quantile(x: Any, level: Any = 0.5, bandwidth: float | str | None = None, **o
     model = Quantiles(_Below(level, width), x, sample_quantile(x, counts * weights, level), **options)
     heaped = not is_traced(x, counts, level) and _is_heaped(*map(np.asarray, (x, counts, level)))
     # Even a smoothed step has too few rows within its bandwidth to give a standard error.
-    return model.knowing(smooth=False, init_is_estimate=width is None and not model.bounded, heaped=heaped)
+    return model.knowing(
+        smooth=False, init_is_estimate=width is None and not model.parameters.bounded, heaped=heaped
+    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxel import models, npmle
-from jaxel.models.model import Model
+from jaxel.models.likelihood import Likelihood
 
 ROW_OPTIONS = ("counts", "sampling_weights", "cluster")
 
@@ -25,7 +25,9 @@ class Entry(NamedTuple):
     takes_support: bool = False
 
 
-def _plain(build: Callable[..., Model], name: str, columns: tuple[str, ...] = (), **fields: Any) -> Entry:
+def _plain(
+    build: Callable[..., Likelihood], name: str, columns: tuple[str, ...] = (), **fields: Any
+) -> Entry:
     def truth(known: Callable[..., Any]) -> Any:
         values = {kind: known(kind) for kind in ("mean", "variance", "correlation")}
         return None if values.get(name) is None else values
@@ -35,13 +37,15 @@ def _plain(build: Callable[..., Model], name: str, columns: tuple[str, ...] = ()
     return Entry(lambda options, x: build(x, **options), truth, **fields)
 
 
-def _of_means(build: Callable[..., Model], truth: Callable[..., Any], *columns: str, **fields: Any) -> Entry:
+def _of_means(
+    build: Callable[..., Likelihood], truth: Callable[..., Any], *columns: str, **fields: Any
+) -> Entry:
     """A study examines the textbook method, so these have no support unless the config asks for it."""
 
-    def of_one(options: dict, x: Any, support: Any = False) -> Model:
+    def of_one(options: dict, x: Any, support: Any = False) -> Likelihood:
         return build(x, support=support, **options)
 
-    def of_two(options: dict, x: Any, y: Any, support: Any = False) -> Model:
+    def of_two(options: dict, x: Any, y: Any, support: Any = False) -> Likelihood:
         return build(x, y, support=support, **options)
 
     return Entry(
@@ -57,7 +61,7 @@ def _levels(quantile: Any) -> list[float]:
     return [float(level) for level in (quantile if isinstance(quantile, list) else [quantile])]
 
 
-def _quantile(options: dict, x: Any, quantile: Any = 0.5, bandwidth: Any = None) -> Model:
+def _quantile(options: dict, x: Any, quantile: Any = 0.5, bandwidth: Any = None) -> Likelihood:
     levels = _levels(quantile)
     return models.quantile(x, levels if len(levels) > 1 else levels[0], bandwidth, **options)
 
@@ -69,11 +73,11 @@ def _true_quantile(known: Callable[..., Any], quantile: Any = 0.5, bandwidth: An
 
 def _regression(
     options: dict, formula: str, data: Any, family: str = "gaussian", offset: Any = None
-) -> Model:
+) -> Likelihood:
     return models.regression(formula, data, family, offset, **options)
 
 
-def _iv(options: dict, formula: str, data: Any, offset: Any = None) -> Model:
+def _iv(options: dict, formula: str, data: Any, offset: Any = None) -> Likelihood:
     return models.iv(formula, data, offset=offset, **options)
 
 
@@ -81,7 +85,7 @@ def _true_line(known: Callable[..., Any], family: str = "gaussian", offset: Any 
     return known("coefficients") if str(family).lower() == "gaussian" and offset is None else None
 
 
-def _quantile_regression(options: dict, formula: str, data: Any, quantile: Any = 0.5) -> Model:
+def _quantile_regression(options: dict, formula: str, data: Any, quantile: Any = 0.5) -> Likelihood:
     return models.quantile_regression(formula, data, _levels(quantile), **options)
 
 
@@ -93,7 +97,9 @@ def _true_quantile_lines(known: Callable[..., Any], quantile: Any = 0.5) -> Any:
     return {label.format(name, level): value for level, line in lines.items() for name, value in line.items()}
 
 
-def _censored_mean(options: dict, time: Any, event: Any, horizon: Any = None, beyond: Any = None) -> Model:
+def _censored_mean(
+    options: dict, time: Any, event: Any, horizon: Any = None, beyond: Any = None
+) -> Likelihood:
     if horizon is not None and beyond is not None:
         raise ValueError("give horizon for a restricted mean or beyond for a probability, not both")
     of: Any = None if horizon is None else functools.partial(jnp.minimum, horizon)

@@ -80,7 +80,7 @@ class ClassicalAnalysis(OfModel):
         return _mean(jnp.asarray(model.data)) if self.model_name == "mean" else _welch(model.data)
 
     def find(self, key: Any, data: Any, effort: Effort) -> Findings:
-        target, contrasts = self.target(model := self.model(data))
+        target, contrasts = self.target(model := self.model(data).equations)
         params, cov, df = self._estimate(model)
         k = len(target.names)
         each = Fisher(df + 1, 1) if self.baseline != "hotelling" or k == 1 else None
@@ -92,5 +92,5 @@ class ClassicalAnalysis(OfModel):
         return wald_findings(self, target, contrasts, params, cov, each, joint)
 
     def population_truth(self, population: Any) -> Any:
-        model = self.model(population)
+        model = self.model(population).equations
         return dict(zip(model.names, self._estimate(model)[0], strict=True))

@@ -18,7 +18,7 @@ from jaxel.dual.regularized import Regularized
 from jaxel.inference.fit import fit
 from jaxel.inference.hypothesis import Contrasts, Layout, read_contrasts
 from jaxel.inference.objective import FIT_METHODS, as_fit_method
-from jaxel.models.model import Model
+from jaxel.models.likelihood import Likelihood
 from jaxel.runtime.precision import AnyArray, numpy_for
 from jaxel.studies.analyses.base import Analysis, CommonSettings, Reported
 from jaxel.studies.analyses.catalogue import MODELS, ROW_OPTIONS, Entry
@@ -110,7 +110,7 @@ class OfModel(Analysis):
             _, settings = parse(table, _NamedMethod, None if is_built else method)
             return as_fit_method(method if is_built else call_with(method, settings))
 
-    def model(self, data: Any) -> Model:
+    def model(self, data: Any) -> Likelihood:
         options: dict[str, Any] = {key: getattr(self.settings, key) for key in (*ROW_OPTIONS, "block")}
         options = {key: value for key, value in options.items() if value is not None}
         if self.entry.takes_formula:
@@ -126,17 +126,19 @@ class OfModel(Analysis):
                     [numpy_for(columns).stack(list(columns.values()), 1)],
                 )
             model = self.entry.build(options, *arguments, **self.extras)
-        if not isinstance(model, Model):
+        if not isinstance(model, Likelihood):
             raise ValueError(f"the model function must return a jaxel.Model, not {type(model).__name__}")
         # Traced data cannot show that they are all 0 or 1, but their source may.
-        if self.entry.takes_support and (add_support := model.traits.automatic_support):
+        if self.entry.takes_support and (add_support := model.equations.traits.automatic_support):
             if self.source.is_binary:
-                return add_support(model, jax.tree.map(lambda x: np.zeros(x.shape), model.data))
+                return add_support(
+                    model.equations, jax.tree.map(lambda x: np.zeros(x.shape), model.equations.data)
+                )
             if self.source.population is not None:
-                return add_support(model, self.model(self.source.population).data)
+                return add_support(model.equations, self.model(self.source.population).equations.data)
         return model
 
-    def target(self, model: Model) -> tuple[Reported, Contrasts]:
+    def target(self, model: Likelihood) -> tuple[Reported, Contrasts]:
         which, layout = self.settings.parameter or self.entry.parameter, Layout(model.names, model.init)
         contrasts = read_contrasts(which, layout)
         if which is None:

@@ -10,6 +10,7 @@ from msgspec import Meta
 from jaxel import bayes
 from jaxel.bayes.prior import as_prior
 from jaxel.dual.methods import METHODS
+from jaxel.models.likelihood import Likelihood
 from jaxel.models.model import Model
 from jaxel.runtime.execute import Effort
 from jaxel.runtime.status import LARGEST_PARETO_K, LARGEST_RHAT
@@ -69,11 +70,11 @@ class PosteriorAnalysis(OfModel):
         self.cost = _QUADRATURE_COST if self.sampler in _WITHOUT_DRAWS else settings.chains * settings.draws
         return settings
 
-    def model(self, data: Any) -> Model:
+    def model(self, data: Any) -> Likelihood:
         model = super().model(data)
         return bayes.with_slack(model, self.settings.slack) if self.settings.slack else model
 
-    def _prior_for(self, model: Model) -> Any:
+    def _prior_for(self, model: Likelihood) -> Any:
         if not self.shrinking:
             return self._prior
         with within("prior"):
@@ -82,13 +83,13 @@ class PosteriorAnalysis(OfModel):
 
     def _note_basis(self, model: Model) -> None:
         if self.needs("log_evidence"):
-            self.basis_of_evidence = self.method, jax.eval_shape(model.rows, model.start).g.shape
+            self.basis_of_evidence = self.method, jax.eval_shape(model.rows, model.parameters.start).g.shape
 
     def rehearse(self, key: Any, data: Any) -> Findings:
         """Without sampling, which may be most of the work."""
         if self.sampler in _WITHOUT_DRAWS:
             return super().rehearse(key, data)
-        self._note_basis(model := self.model(data))
+        self._note_basis((model := self.model(data)).equations)
         as_prior(self._prior_for(model), model)
         target, _ = self.target(model)
         if self.needs("posterior_cdf"):
@@ -98,11 +99,16 @@ class PosteriorAnalysis(OfModel):
         ones = {name: np.ones(len(target.names)) for name in names if name not in absent}
         return Findings(target, ones, joint=dict.fromkeys(["log_evidence", UNMIXED], np.float64(0)))
 
-    def _integrated(self, model: Model, prior: Any) -> Findings:
+    def _integrated(self, model: Likelihood, prior: Any) -> Findings:
         target = Reported(model.names, model.names)
         if self.sampler == "exact":
-            level, counts = self.extras.get("quantile", 0.5), model.observations.counts
-            if len(model.names) > 1 or model.clustered or model.observations.sampling_weights is not None:
+            model = model.equations
+            level, counts = self.extras.get("quantile", 0.5), model.sampling.counts
+            if (
+                len(model.names) > 1
+                or model.sampling.clustered
+                or model.sampling.sampling_weights is not None
+            ):
                 raise ValueError("the exact posterior is for one quantile of independent rows")
             posterior: Any = bayes.quantile_posterior(model.data, np.ravel(level)[0], prior, counts)
         else:
@@ -121,7 +127,7 @@ class PosteriorAnalysis(OfModel):
         )
         return Findings(target, quantities, getattr(posterior, "status", 0), joint)
 
-    def _sampled(self, model: Model, prior: Any, key: Any) -> Findings:
+    def _sampled(self, model: Likelihood, prior: Any, key: Any) -> Findings:
         from jaxel.bayes.sample import sample
 
         target, contrasts = self.target(model)
@@ -161,7 +167,7 @@ class PosteriorAnalysis(OfModel):
         )
 
     def find(self, key: Any, data: Any, effort: Effort) -> Findings:
-        self._note_basis(model := self.model(data))
+        self._note_basis((model := self.model(data)).equations)
         prior = self._prior_for(model)
         return (
             self._integrated(model, prior)
