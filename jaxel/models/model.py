@@ -200,10 +200,9 @@ class Model(Likelihood):
             return product(self.moments_of(flat, row), multiplier)
 
         values, slopes = jax.vmap(jax.value_and_grad(index), (None, 0))(flat, self.data)
-        present = jnp.sign(self.sampling.gathered(values[:, None]).row_counts)
-        return self.sampling.gathered(values[:, None]).g[:, 0] * present, self.sampling.gathered(
-            slopes
-        ).g * present[:, None]
+        of_values, of_slopes = self.sampling.gathered(values[:, None]), self.sampling.gathered(slopes)
+        present = jnp.sign(of_values.row_counts)
+        return of_values.g[:, 0] * present, of_slopes.g * present[:, None]
 
     def summed_size(self, flat: Float[Array, " p"]) -> Float[Array, " q"] | float:
         """Of the terms within clusters. A cluster that is fitted exactly sums to their rounding error."""
@@ -211,9 +210,8 @@ class Model(Likelihood):
 
     @compiled
     def _summed_size(self, flat: Float[Array, " p"]) -> Float[Array, " q"]:
-        return jax.lax.stop_gradient(
-            self.sampling.gathered(abs(self._moments_of_each(flat, self.data))).total
-        )
+        sizes = abs(self._moments_of_each(flat, self.data))
+        return jax.lax.stop_gradient(self.sampling.gathered(sizes).total)
 
 
 def as_vector(moments: Any) -> Float[Array, " q"]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxel.models.columns import columns_read
 from jaxel.models.sampling import Sampling
-from jaxel.runtime.checks import RowError, check_finite
+from jaxel.runtime.checks import RowError, check_finite, surely
 from jaxel.runtime.data import as_rows, count_rows, named_columns
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
@@ -98,12 +98,12 @@ def read_ends(support: Any, shape: tuple[int, ...]) -> Float[AnyArray, "2 *d"]:
             "support must be 'auto', False, the (lowest, highest) possible value, or such a pair for each "
             f"column, not {support!r}"
         )
-    if not is_traced(ends) and not np.isfinite(ends).all():
+    if surely(~(abs(ends) < np.inf)):
         raise ValueError(
             "support needs two finite ends: towards an open end, a little probability far away would make "
             "any mean as likely as the estimate"
         )
-    if not is_traced(ends) and (ends[..., 0] >= ends[..., 1]).any():
+    if surely(ends[..., 0] >= ends[..., 1]):
         raise ValueError(f"the lower end of the support must be below its upper end, not {support!r}")
     return numpy_for(ends).broadcast_to(ends, (*shape, 2)).T
 

@@ -16,7 +16,7 @@ from jaxel.models.model import Model
 from jaxel.npmle.estimands import Of, estimand
 from jaxel.npmle.lifetimes import Lifetimes, after, before, product_limit, read_lifetimes, share
 from jaxel.npmle.likelihood import Sample, censored_root
-from jaxel.runtime.checks import check_finite
+from jaxel.runtime.checks import check_finite, surely
 from jaxel.runtime.padding import pad_rows
 from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
 from jaxel.runtime.status import Status
@@ -59,7 +59,7 @@ class CensoredMean(Likelihood):
 
     @property
     def notes(self) -> tuple[str, ...]:
-        if not self.is_of_time or is_traced(self.subjects) or not self.largest_censored.any():
+        if not self.is_of_time or is_traced(self.subjects.values) or not surely(self.subjects.survivors):
             return ()
         values, _, _, survivors = map(np.asarray, self.subjects)
         horizons = np.unique(values[np.broadcast_to(survivors, values.shape[:-1])])
@@ -121,7 +121,7 @@ def _members(group: Any, lifetimes: Lifetimes) -> Float[AnyArray, "groups n"]:
         second = codes == 1
     numpy = numpy_for(second, lifetimes)
     members = numpy.stack([~second, second])[:, lifetimes.order] * 1.0
-    if not is_traced(members, lifetimes) and not (has_events := (members @ lifetimes.events > 0)).all():
+    if surely(~(has_events := members @ lifetimes.events > 0)):
         raise ValueError(f"there are no events in the group {labels.tolist()[has_events.argmin()]!r}")
     return members
 

@@ -10,7 +10,7 @@ from jaxtyping import Float, PRNGKeyArray
 import jaxel
 from jaxel.npmle.active_set import certificate, fit_knots, mean_height
 from jaxel.runtime import precision
-from jaxel.runtime.checks import check_row_multipliers
+from jaxel.runtime.checks import check_row_multipliers, surely
 from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 from jaxel.runtime.status import NumericalError
@@ -66,7 +66,7 @@ class LogConcave:
 
     def quantile(self, probability: Any) -> Float[AnyArray, "..."]:
         probability = as_numbers(probability, "probability")
-        if not is_traced(probability) and not ((probability >= 0) & (probability <= 1)).all():
+        if surely(~((probability >= 0) & (probability <= 1))):
             raise ValueError(f"probability must be between 0 and 1, not {probability}")
         numpy, knots, values, below = self._arrays(probability)
         left = numpy.searchsorted(below[1:-1], probability)

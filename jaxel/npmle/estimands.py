@@ -9,9 +9,10 @@ from jaxtyping import Bool, Float
 
 from jaxel.npmle.lifetimes import rounding_error
 from jaxel.runtime import precision
+from jaxel.runtime.checks import surely
 from jaxel.runtime.functions import Function
 from jaxel.runtime.names import entry_names
-from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
+from jaxel.runtime.precision import AnyArray, as_numbers, numpy_for
 
 Of = Callable | Sequence[Callable] | Mapping[str, Callable] | None
 
@@ -75,7 +76,7 @@ def estimand(
         horizon = numpy.where(survivors, time, np.inf).min()
         return Estimand(numpy.minimum(time, horizon)[:, None], ["mean"], np.array(False))
     values, names = _values(of, time)
-    if not is_traced(survivors) and not survivors.any():
+    if surely(~survivors.any()):
         return Estimand(values, names, np.array(False))
 
     follow_up = numpy.maximum(numpy.abs(time).max(), np.finfo(time.dtype).tiny ** 0.5)
@@ -87,7 +88,7 @@ def estimand(
         size = numpy.maximum(abs(numpy.nan_to_num(values, posinf=0, neginf=0)).max(0), abs(beyond[:, 0]))
         is_constant = (numpy.abs(beyond - beyond[:, :1]) <= rounding_error(size)[:, None]).all(1)
     varies = ~is_constant & numpy.any(survivors, 1)[:, None]
-    if not is_traced(varies) and varies.any():
+    if surely(varies):
         group = min(np.flatnonzero(varies.any(1)), key=lambda group: ends[group])
         raise ValueError(
             f"the largest time{' of one group' * (len(ends) > 1)}, {ends[group]:.6g}, was censored, and `of` "

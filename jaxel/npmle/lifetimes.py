@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from jaxel.runtime.checks import RowError, check_row_multipliers
+from jaxel.runtime.checks import RowError, check_row_multipliers, surely
 from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
@@ -47,10 +47,12 @@ def _with_ties_restored(time: Float[AnyArray, " n"]) -> Float[AnyArray, " n"]:
     return time + numpy.where(error > 0, restored - fixed, 0)
 
 
-def _check_codes(event: Float[np.ndarray, " n"]) -> None:
-    if (wrong := (event != 0) & (event != 1)).any():
+def _check_codes(event: Float[AnyArray, " n"]) -> None:
+    if surely(wrong := (event != 0) & (event != 1)):
         hint = (
-            ". If 2 means an event and 1 censored, as in R, pass event == 2" if set(event) <= {1, 2} else ""
+            ". If 2 means an event and 1 censored, as in R, pass event == 2"
+            if set(event.tolist()) <= {1, 2}
+            else ""
         )
         raise RowError(
             "event must be 1 or True for an event and 0 or False if censored, but ",
@@ -68,12 +70,11 @@ def read_lifetimes(time: Any, event: Any, counts: Any) -> Lifetimes:
         check_row_multipliers(counts := as_numbers(counts, "counts"), "counts", len(time))
         counts = as_vector(counts, "counts")
     numpy, counts = numpy_for(time, event, counts), 1 if counts is None else counts
-    if not is_traced(event):
-        _check_codes(np.asarray(event))
-        if not is_traced(counts) and not (event * counts).any():
-            raise ValueError(
-                "there are no events: every time is censored, so the data say only that lifetimes are longer"
-            )
+    _check_codes(event)
+    if surely(~(event * counts).any()):
+        raise ValueError(
+            "there are no events: every time is censored, so the data say only that lifetimes are longer"
+        )
     if is_traced(time, event, counts):
         sound = numpy.isfinite(time) & ((event == 0) | (event == 1)) & (counts >= 0) & (event * counts).any()
         counts = numpy.where(sound, counts, np.nan)

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 import jaxel
 from jaxel.npmle.lifetimes import Lifetimes, from_the_end, product_limit, read_lifetimes, rounding_error
-from jaxel.runtime.checks import check_level, suggestion
+from jaxel.runtime.checks import check_level, suggestion, surely
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 from jaxel.runtime.text import html_table
 
@@ -198,7 +198,7 @@ class KaplanMeier:
 
 def _remaining(probability: Any) -> AnyArray:
     probability = as_numbers(probability, "probability")
-    if not is_traced(probability) and not ((probability > 0) & (probability < 1)).all():
+    if surely(~((probability > 0) & (probability < 1))):
         raise ValueError(
             f"probability must be between 0 and 1, such as 0.5 for the median, not {probability}"
         )

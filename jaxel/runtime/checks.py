@@ -32,6 +32,11 @@ class RowError(ValueError):
         )
 
 
+def surely(condition: Any) -> bool:
+    """Whether any entry is known to be true. A traced one is not, so its fault becomes a status."""
+    return not is_traced(condition) and bool(np.asarray(condition).any())
+
+
 def check_finite(values: AnyArray, name: str, columns: Sequence[Any] | None = None) -> None:
     if is_traced(values):
         return

@@ -74,7 +74,7 @@ def _is_from_a_library(value: Any) -> bool:
 def _state_and_parts(value: Any) -> tuple[Hashable, list[Any]]:
     """What the value itself holds, and the other values that it refers to."""
     kind = type(value)
-    if kind in (bool, int, float, str, type(None), range):
+    if kind in (bool, int, float, str, type(None), type(...), range):
         return repr(value), []
     if kind in (tuple, list):
         return len(value), list(value)

@@ -55,9 +55,9 @@ class Function:
             return Function.of(function)
         leaves, structure = jax.tree.flatten(function)
         held = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves if eqx.is_array(x)]
-        call = _Rebuilt(structure, tuple(None if eqx.is_array(x) else x for x in leaves))
+        call = _Rebuilt(jax.tree.unflatten(structure, [... if eqx.is_array(x) else x for x in leaves]))
         signature = Signature.of((held, *examples))
-        if (state := fingerprint(call.holding(["an array"] * len(held)))) is None:
+        if (state := fingerprint(call.skeleton)) is None:
             program, captured = Program.of(call, signature)
         else:
             program, captured = _remembered(_Keyed(state, call), signature)
@@ -106,15 +106,12 @@ class _ReadFunction(Function):
 class _Rebuilt:
     """A callable pytree that takes its arrays as a first argument."""
 
-    structure: Any
-    leaves: tuple[Any, ...]
-
-    def holding(self, held: list[Any]) -> Callable:
-        arrays = iter(held)
-        return self.structure.unflatten([next(arrays) if x is None else x for x in self.leaves])
+    skeleton: Callable
+    """With `...` for each array."""
 
     def __call__(self, held: list[Array], *arguments: Any) -> Any:
-        return self.holding(held)(*arguments)
+        arrays = iter(held)
+        return jax.tree.map(lambda leaf: next(arrays) if leaf is ... else leaf, self.skeleton)(*arguments)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,6 +31,12 @@ _JAX_SOURCE = str(Path(jax.__file__).parent / "_src")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
+@dataclasses.dataclass(frozen=True)
+class _Leaf:
+    shape: tuple[int, ...]
+    dtype: Any
+
+
 class Signature(NamedTuple):
     """Of a function's arguments. Floats are listed as float64, since it is traced in both precisions."""
 
@@ -41,6 +47,10 @@ class Signature(NamedTuple):
     def of(cls, arguments: tuple[PyTree, ...]) -> "Signature":
         leaves, structure = jax.tree.flatten(arguments)
         return cls(structure, tuple((x.shape, np.float64 if _is_float(x) else x.dtype) for x in leaves))
+
+    def __reduce__(self) -> tuple:
+        """Through arguments, since the structure of an Equinox module does not survive pickling."""
+        return Signature.of, (self.structure.unflatten([_Leaf(*kind) for kind in self.types]),)
 
     def examples(self) -> tuple[PyTree, ...]:
         narrowed = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)

@@ -149,6 +149,14 @@ def test_a_pickled_model_keeps_its_reading(set_cut, monkeypatch, compilations):
         pickle.loads(stored).moments(np.float32(0), np.float32(5))
 
 
+def test_a_module_pickles_as_a_function_and_as_a_parameter():
+    network = eqx.nn.Linear("scalar", "scalar", key=jax.random.key(0))
+    function = pickle.loads(pickle.dumps(Function.read(network, np.zeros(()))))
+    np.testing.assert_allclose(function(jnp.float32(2)), network(jnp.float32(2)))
+    of_network = pickle.loads(pickle.dumps(Function.read(eqx.nn.Linear.__call__, network, np.zeros(()))))
+    np.testing.assert_allclose(of_network(network, jnp.float32(2)), network(jnp.float32(2)))
+
+
 @jax.custom_jvp
 def steeper(x):
     return x

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxel.models.model import Model
 from jaxel.models.support import MOST_BOUNDED_COLUMNS, Support, corners, is_binary, read_ends, within_ends
 from jaxel.models.traits import GroupMeans
-from jaxel.runtime.checks import check_finite
+from jaxel.runtime.checks import check_finite, surely
 from jaxel.runtime.data import as_vector, is_frame
 from jaxel.runtime.names import entry_names
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
@@ -82,7 +82,7 @@ class _Means(abc.ABC):
         """The model with this support, which confines θ."""
         given, reach = model.parameters.bounds, self.reach(ends)
         bounds = numpy_for(given, reach).clip(given, *reach)
-        if not is_traced(bounds) and (bounds[0] >= bounds[1]).any():
+        if surely(bounds[0] >= bounds[1]):
             raise ValueError("the bounds exclude every value that the support of the data allows")
         return model.replace(support=support, parameters=dataclasses.replace(model.parameters, bounds=bounds))
 
@@ -186,11 +186,10 @@ def conditional_mean(x: Any, where: Any, *, support: Any = "auto", **options: An
     """
     given, x, means = x, as_vector(x, "x"), _Subgroup()
     where = as_vector(where, "where", len(x))
-    if not is_traced(where):
-        if not np.isin(where, [0, 1]).all():
-            raise ValueError("where must be true or false in each row")
-        if not where.any():
-            raise ValueError("where is false in every row")
+    if surely(~is_binary(where)):
+        raise ValueError("where must be true or false in each row")
+    if surely(~where.any()):
+        raise ValueError("where is false in every row")
     options.setdefault("names", "mean")
     x = within_ends(x, means.read(support), "x", where > 0)
     init = (x * where).sum() / where.sum()

@@ -14,6 +14,7 @@ from jaxel.models.likelihood import evaluate
 from jaxel.models.model import Model
 from jaxel.models.sampling import Sampling
 from jaxel.models.ties import LARGEST_HEAP, sharing_ties
+from jaxel.runtime.checks import surely
 from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import AnyArray, as_numbers, is_traced, numpy_for
 
@@ -91,7 +92,7 @@ def quantile(x: Any, level: Any = 0.5, bandwidth: float | str | None = None, **o
         **options: As for `Model`.
     """
     x, level = as_vector(x, "x"), as_numbers(level, "level")
-    if level.ndim > 1 or not (is_traced(level) or ((level > 0) & (level < 1)).all()):
+    if level.ndim > 1 or surely(~((level > 0) & (level < 1))):
         raise ValueError(f"level must be between 0 and 1, or a list of such numbers, not {level}")
     labels = [f"quantile[{i if is_traced(level) else level[i]:g}]" for i in range(level.size * level.ndim)]
     options.setdefault("names", labels or "quantile")
@@ -106,7 +107,7 @@ def quantile(x: Any, level: Any = 0.5, bandwidth: float | str | None = None, **o
         width = (upper - lower) / 1.349 / counts.sum() ** 0.5
     if width is not None:
         width = as_numbers(width, "bandwidth")
-        if width.ndim or not (is_traced(width) or 0 < width < np.inf):
+        if width.ndim or surely(~((width > 0) & (width < np.inf))):
             raise ValueError(f"bandwidth must be a positive number, but {bandwidth!r} gives {width}")
     model = Quantiles(_Below(level, width), x, sample_quantile(x, counts * weights, level), **options)
     heaped = not is_traced(x, counts, level) and _is_heaped(*map(np.asarray, (x, counts, level)))

@@ -14,7 +14,7 @@ from jaxel.models.catalogue.design import ColumnSpace, conditioned, read_design,
 from jaxel.models.model import Model
 from jaxel.models.traits import POSITIVE, REAL
 from jaxel.runtime.arrays import product
-from jaxel.runtime.checks import RowError, check_row_multipliers, suggestion
+from jaxel.runtime.checks import RowError, check_row_multipliers, suggestion, surely
 from jaxel.runtime.data import as_vector
 from jaxel.runtime.precision import as_numbers, is_traced
 
@@ -159,7 +159,7 @@ class _SeparationCheck:
 
 def _check_response(y: Any, family: str) -> None:
     lowest, highest = FAMILIES[family].lowest, FAMILIES[family].highest
-    if not is_traced(y) and (outside := np.asarray((y < lowest) | (y > highest))).any():
+    if surely(outside := (y < lowest) | (y > highest)):
         row = int(outside.argmax())
         allowed = "between 0 and 1" if highest == 1 else "non-negative"
         raise RowError(f"a {family} response must be {allowed}, but ", row, f" has {y[row]:g}", brief=True)

@@ -11,8 +11,9 @@ from jaxel.dual.root import Problem
 from jaxel.models.model import Model
 from jaxel.models.traits import POSITIVE, REAL, chance_of_none
 from jaxel.runtime.arrays import product
+from jaxel.runtime.checks import surely
 from jaxel.runtime.data import as_vector
-from jaxel.runtime.precision import AnyArray, is_traced, numpy_for
+from jaxel.runtime.precision import AnyArray, numpy_for
 
 _ROWS_PER_LARGE_POWER = 200
 _RANGES = {"variance": POSITIVE, "kurtosis": (-2.0, np.inf), "correlation": (-1.0, 1.0)}
@@ -26,7 +27,7 @@ def _model(moments: Any, data: Any, init: dict[str, Any], options: dict[str, Any
 
 
 def _standardised(x: Float[AnyArray, " n"], name: str) -> Float[AnyArray, " n"]:
-    if not is_traced(x) and np.ptp(x) == 0:
+    if surely(x.min() == x.max()):
         raise ValueError(f"{name} does not vary, so it cannot be standardised")
     return (x - x.mean()) / x.std()
 
