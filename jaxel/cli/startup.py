@@ -14,11 +14,13 @@ _SMALL_WORK = 2**17  # Rows × parameters². Below this, optimising the code tak
 def keep_compiled_code() -> None:
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+    from jaxel.runtime.compat import jax_option
+
+    if (folder := jax_option("jax_compilation_cache_dir")) is None:
         trim(folder := platformdirs.user_cache_path("jaxel"))
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    replace_damaged_entries(Path(jax.config.jax_compilation_cache_dir))  # type: ignore[attr-defined]
+    replace_damaged_entries(Path(folder))
 
 
 def collect_garbage_rarely() -> None:

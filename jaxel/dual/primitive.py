@@ -23,6 +23,7 @@ from jaxel.dual.derivatives import solution_tangents
 from jaxel.dual.divergences import Divergence
 from jaxel.dual.schedule import Batch
 from jaxel.runtime.batches import over_batch
+from jaxel.runtime.compat import ShapedArray
 from jaxel.runtime.precision import standard_promotion
 
 
@@ -40,7 +41,7 @@ def find_multiplier(
 def _outcome_types(g: Any, counts: Any = None, *, divergence: Divergence, careful: bool) -> list[Any]:
     shape, q = Batch(g, counts).shape, g.shape[-1]
     fields = [((q,), g.dtype), ((divergence.num_totals,), g.dtype), ((), np.int32), ((q,), np.bool_)]
-    return [jax.core.ShapedArray(shape + tail, np.dtype(dtype)) for tail, dtype in fields]
+    return [ShapedArray(shape + tail, np.dtype(dtype)) for tail, dtype in fields]
 
 
 @standard_promotion()

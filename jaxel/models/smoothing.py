@@ -32,7 +32,7 @@ _SECANT_HALVINGS = 24
 _ENTRIES_AT_ONCE = 2**16
 
 
-class _Cloud(NamedTuple):
+class _SmoothingCloud(NamedTuple):
     centre: Float[Array, " p"]
     axes: Float[Array, "p p"]
     slopes: Float[Array, "q p"]
@@ -80,10 +80,10 @@ def _eigen(matrix: Float[Array, "p p"]) -> tuple[Float[Array, " p"], Float[Array
     return xp.where(finite, values, xp.nan), vectors
 
 
-def _evolve(model: Model, start: _Cloud, move: bool) -> _Cloud:
+def _evolve(model: Model, start: _SmoothingCloud, move: bool) -> _SmoothingCloud:
     offsets = _offsets(len(start.centre)).astype(start.centre.dtype)
 
-    def one_round(now: _Cloud) -> _Cloud:
+    def one_round(now: _SmoothingCloud) -> _SmoothingCloud:
         points = now.centre + _WIDTH * product(offsets, now.axes.T)
         totals = _totals(model, points)
         # Where the moments are undefined, they are taken to be as at the centre.
@@ -109,7 +109,7 @@ def _evolve(model: Model, start: _Cloud, move: bool) -> _Cloud:
         calm_rounds = now.calm_rounds + ((abs(xp.log(strengths)).max() < 0.25) & (length < 0.25))
         collapsed = ~_is_resolved(xp.linalg.norm(axes, axis=1), moved).all()
         moved = xp.where(xp.isfinite(_total(model, moved)).all(), moved, now.centre)
-        return _Cloud(
+        return _SmoothingCloud(
             moved,
             xp.where(calm_rounds < _CALM_ROUNDS, axes, now.axes),
             slopes,
@@ -156,7 +156,9 @@ def smoothed_estimate(
     plain = xp.diag(xp.where(start == 0, 1, abs(start)) / 16)
     axes = plain if axes is None else xp.where(axes.any(0).all() & xp.isfinite(axes).all(), axes, plain)
     slopes = xp.zeros((count_moments(model), len(start)), start.dtype)
-    cloud = _evolve(model, _Cloud(start, axes, slopes, xp.array(False), xp.int32(0), xp.int32(0)), move)
+    cloud = _evolve(
+        model, _SmoothingCloud(start, axes, slopes, xp.array(False), xp.int32(0), xp.int32(0)), move
+    )
     calm = cloud.calm_rounds >= _CALM_ROUNDS
     axes, slopes = when(~calm, lambda: _secants(model, cloud.centre), (cloud.axes, cloud.slopes))
 

@@ -11,6 +11,7 @@ import jax
 
 _VERSION = jax.__version_info__
 
+ShapedArray = jax.core.ShapedArray
 Tracer = jax.core.Tracer
 eval_jaxpr = jax.core.eval_jaxpr
 eval_context = jax.core.eval_context

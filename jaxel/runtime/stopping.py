@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxel.runtime.compat import jax_option
 from jaxel.runtime.precision import float64_scope
 
 Result = TypeVar("Result")
@@ -55,7 +56,7 @@ def stoppable_map(function: Callable, items: Any) -> Any:
 
 def run_stoppably(work: Callable[[], Result]) -> Result:
     """In float64, in another thread, so that this one, which `hears_ctrl_c`, is free to."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = jax_option("jax_default_device")
 
     def in_scope() -> Result:
         with float64_scope(), jax.default_device(device):
