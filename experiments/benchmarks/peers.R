@@ -93,6 +93,18 @@ time_intervals <- function(logistic) {
   report("melt", function() diff(melt::confint(fit)[1, ]))
 }
 
+# Regressions on the first regressor, the first two, and so on, each with its tests and intervals.
+time_eight <- function() {
+  if (!has("melt")) return()
+  report("melt", function() {
+    for (last in 2:ncol(values)) {
+      fit <- melt::el_lm(X1 ~ ., data.frame(values[, 1:last]), control = two_threads())
+      ends <- melt::confint(fit)
+    }
+    diff(ends[2, ])
+  })
+}
+
 # The columns are y, two endogenous regressors, and the instruments.
 time_iv <- function(interval) {
   if (!has("gmm")) return()
@@ -122,6 +134,7 @@ invisible(switch(arguments[1],
   posterior = time_posterior(),
   mean = if (has("melt")) report("melt", function() melt::confint(melt::el_mean(values, 1))[1]),
   tests = if (has("melt")) report("melt", function() melt::sigTests(regress(FALSE))$statistic[1]),
+  eight = time_eight(),
   linear = time_intervals(FALSE),
   logistic = time_intervals(TRUE),
   censored = time_censored(),

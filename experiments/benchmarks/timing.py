@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+import jaxel
+
 
 class Timing(NamedTuple):
     """`answer` is None for a route that solves other data than ours."""
@@ -28,12 +30,16 @@ class Row(NamedTuple):
 
 
 def measure(route: str, job: Callable[[], Any], units: float = 1) -> Timing:
-    """Seconds per unit in the best of five passes, and how much longer the first call took."""
+    """Seconds per unit in the best of five passes, and how much longer the first call took.
+
+    Searches are compiled whole at that call. `wait.py` times the default, which puts that off.
+    """
 
     def timed(calls: int) -> tuple[float, Any]:
         start = time.perf_counter()
-        for _ in range(calls):
-            answer = jax.block_until_ready(job())
+        with jaxel.compilation("always"):
+            for _ in range(calls):
+                answer = jax.block_until_ready(job())
         return (time.perf_counter() - start) / calls, answer
 
     first, answer = timed(1)

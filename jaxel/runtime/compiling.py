@@ -24,8 +24,8 @@ from jaxel.runtime.packing import Packed
 Core = TypeVar("Core", bound=Callable)
 Result = TypeVar("Result")
 
-_CALLS_BEFORE_COMPILING = 16  # More than a person asks of one model, so the caller is a loop.
-_SECONDS_BEFORE_COMPILING = 3.0  # About what compiling costs, so at worst the wait is doubled.
+_CALLS_BEFORE_COMPILING = 10  # More than a person asks of one model, so the caller is a loop.
+_SECONDS_BEFORE_COMPILING = 2.0  # Nearly what compiling costs.
 _NOTICEABLE_SECONDS = 0.2
 _MOST_REMEMBERED = 4096
 _POLICIES = ("auto", "always", "never")
@@ -42,8 +42,8 @@ def compilation(policy: str) -> Iterator[None]:
     and only the moment function is compiled. The answers agree to within the search's tolerance.
 
     Args:
-        policy: `"auto"`, the default, compiles once calls of one kind and shape have been made 16 times or
-            have taken 3 seconds. `"always"` compiles at the first call, and `"never"` does not.
+        policy: `"auto"`, the default, compiles once calls of one kind and shape have been made 10 times or
+            have taken 2 seconds. `"always"` compiles at the first call, and `"never"` does not.
     """
     if policy not in _POLICIES:
         raise ValueError(f"unknown policy {policy!r}: {suggestion(str(policy), _POLICIES)}")
@@ -72,7 +72,7 @@ class Call(NamedTuple):
 class Usage:
     """The history of a call, for arguments of one shape."""
 
-    host_calls: int = 0
+    host_calls: float = 0.0
     host_seconds: float = 0.0
     compiled_seconds: float = np.inf
     """Of the latest call."""
@@ -131,8 +131,11 @@ def suits_the_host(call: Call, usage: Usage) -> bool:
     return not spent and usage.compiled_seconds == np.inf
 
 
-def run_now(call: Call, leaves: list[np.ndarray], stepped: bool | None = None) -> PyTree:
-    """The result as NumPy. It needs `float64_scope`. `stepped` overrides the choice of `suits_the_host`."""
+def run_now(call: Call, leaves: list[np.ndarray], stepped: bool | None = None, share: float = 1) -> PyTree:
+    """The result as NumPy. It needs `float64_scope`.
+
+    The parts of one job pass the choice that `prepare_for_threads` made as `stepped`, and their `share` of it.
+    """
     arguments = Packed.of(leaves, None)
     usage = usage_of(call, arguments.types)
     if not (suits_the_host(call, usage) if stepped is None else stepped):
@@ -140,7 +143,7 @@ def run_now(call: Call, leaves: list[np.ndarray], stepped: bool | None = None) -
     started = time.perf_counter()
     with on_host():
         result = call.run(*[leaf[()] for leaf in leaves])
-    usage.host_calls += 1
+    usage.host_calls += share
     usage.host_seconds += time.perf_counter() - started
     return jax.tree.map(lambda leaf: np.array(leaf)[()], result)
 

@@ -1,6 +1,6 @@
 """Calling a pure core: under a user's trace, at once for one problem, or in chunks on every core for many.
 
-A core that takes `effort` is tried cheaply first, and with the full effort if its status is `UNDECIDED`.
+A core that takes an `effort` and is given none is tried cheaply, and then fully if its status is `UNDECIDED`.
 """
 
 import dataclasses
@@ -85,8 +85,18 @@ def _takes_effort(core: Callable) -> bool:
     return "effort" in inspect.signature(core).parameters
 
 
+def _effort_is_open(call: Call) -> bool:
+    return _takes_effort(call.core) and "effort" not in dict(call.settings)
+
+
 def _with_effort(call: Call, effort: Effort) -> Call:
-    return call._replace(settings=(*call.settings, ("effort", effort))) if _takes_effort(call.core) else call
+    return call._replace(settings=(*call.settings, ("effort", effort))) if _effort_is_open(call) else call
+
+
+def _decided(call: Call, attempt: Callable[[Call], Result]) -> Result:
+    if not _effort_is_open(call):
+        return attempt(call)
+    return until_decided(lambda effort: attempt(_with_effort(call, effort)))
 
 
 @functools.lru_cache(256)
@@ -116,7 +126,7 @@ def run_one(core: Callable, arguments: tuple, traced_effort: Effort = Effort.FUL
         return precision.call(_with_effort(call, traced_effort).run, *leaves)
     call, leaves = Call(core, tuple(settings.items()), _unnamed(structure)), _as_float64(leaves)
     with precision.float64_scope():
-        return until_decided(lambda effort: run_now(_with_effort(call, effort), leaves))
+        return _decided(call, lambda call: run_now(call, leaves))
 
 
 def prepare_one(core: Callable, arguments: tuple, **settings: Any) -> bool:
@@ -133,11 +143,12 @@ def _in_parts(call: Call, leaves_from: Callable[[int], list], count: int, size: 
         with precision.float64_scope():
             stepped, alone = prepare_for_threads(call, leaves_from(0))
         alone |= stepped and entries < _WORTH_A_THREAD_ON_HOST
-    return in_chunks(lambda start: run_now(call, leaves_from(start), stepped), count, size, alone)
+    share = min(size / count, 1)
+    return in_chunks(lambda start: run_now(call, leaves_from(start), stepped, share), count, size, alone)
 
 
 def run_shared(
-    core: Callable, table: Callable[[int, int], tuple], count: int, most: int, entries: int
+    core: Callable, table: Callable[[int, int], tuple], count: int, most: int, entries: int, **settings: Any
 ) -> Any:
     """Shares `count` queries, in pairs, among the cores. `table(start, stop)` gives a call's arguments."""
     threads = (
@@ -149,10 +160,8 @@ def run_shared(
     def leaves_from(start: int) -> list[np.ndarray]:
         return _as_float64(jax.tree.leaves(table(start, start + size)) if start else first)
 
-    call = Call(core, (), _unnamed(structure))
-    return until_decided(
-        lambda effort: _in_parts(_with_effort(call, effort), leaves_from, count, size, entries)
-    )
+    call = Call(core, tuple(settings.items()), _unnamed(structure))
+    return _decided(call, lambda call: _in_parts(call, leaves_from, count, size, entries))
 
 
 def run_many(core: Callable, arguments: tuple, most: int | None = None, **settings: Any) -> Any:
@@ -178,5 +187,5 @@ def run_many(core: Callable, arguments: tuple, most: int | None = None, **settin
         return _in_parts(_with_effort(call, effort), chunk, len(problems), size)
 
     return (
-        each_until_decided(attempt, first=Effort.BRIEF) if _takes_effort(core) else attempt(Effort.BRIEF, ...)
+        each_until_decided(attempt, first=Effort.BRIEF) if _effort_is_open(call) else attempt(Effort.BRIEF, ...)
     )
