@@ -1,7 +1,8 @@
 """The wait for a first answer: each job runs in a new process with no cache, compiling included.
 
 Run it on a quiet machine: python experiments/benchmarks/wait.py [PREFIX ...]
-T is the time to import JAX, pandas and formulaic, which is not counted. Importing jaxel is. Times are medians.
+T is the time to import JAX, pandas and formulaic, which is not counted. Loading jaxel is.
+Times are medians.
 """
 
 import os
@@ -72,7 +73,9 @@ printed("logistic regression", lambda: regression("high ~ educ + exper + black",
 printed("Poisson regression", lambda: regression("visits ~ educ + exper + black", family="poisson"))
 printed("clustered regression", lambda: regression(cluster=np.arange(len(WAGES)) % 80))
 printed("IV", lambda: jaxel.models.iv("wage ~ exper + black + [educ ~ near]", WAGES))
-printed("IV, over-identified", lambda: jaxel.models.iv("wage ~ exper + black + [educ ~ near + parents]", WAGES))
+printed(
+    "IV, over-identified", lambda: jaxel.models.iv("wage ~ exper + black + [educ ~ near + parents]", WAGES)
+)
 printed("regression by ETEL", regression, "etel")
 printed("median regression", lambda: jaxel.models.quantile_regression("wage ~ educ", WAGES))
 printed("two proportions", lambda: jaxel.models.two_sample(WAGES.high[:60], WAGES.high[60:120]))
@@ -97,7 +100,9 @@ def bootstrap_mean() -> Callable:
 
 @job("bootstrap interval of a slope")
 def bootstrap_slope() -> Callable:
-    return lambda: jaxel.fit(jaxel.models.regression(FORMULA, WAGES[:200])).confint("educ", calibration="bootstrap")
+    return lambda: jaxel.fit(jaxel.models.regression(FORMULA, WAGES[:200])).confint(
+        "educ", calibration="bootstrap"
+    )
 
 
 @job("posterior of a small regression")
@@ -115,7 +120,9 @@ def time_here(name: str) -> None:
 def check_against_melt(seconds: float) -> None:
     from peers import in_r
 
-    ours = np.ptp(jaxel.fit(regression("wage ~ " + " + ".join(REGRESSORS))).confint("educ", calibration="chi2"))
+    ours = np.ptp(
+        jaxel.fit(regression("wage ~ " + " + ".join(REGRESSORS))).confint("educ", calibration="chi2")
+    )
     for peer in in_r("eight", WAGES[["wage", *REGRESSORS]].to_numpy()):
         np.testing.assert_allclose(peer.answer, ours, rtol=0.01)
         print(f"{'  in melt':36}{peer.seconds:6.2f} s, which is {peer.seconds / seconds:.1f} times as long")

@@ -50,7 +50,7 @@ def _box_around(bounds: Float[Array, "2 p"], theta: Float[Array, " p"], sensitiv
 def _box_of_means(model: Model, bounds: Array, estimate: FirstEstimate) -> tuple[Box, Array, Array]:
     """The density need not fall to 0 where a group's mean leaves the support, so that wall is mapped away."""
     identity = xp.eye(len(model.names), dtype=estimate.params.dtype)
-    shear, of_means = combination(model, identity.dtype), reparametrised(model, identity.dtype)
+    shear, of_means = combination(model, dtype=identity.dtype), reparametrised(model, identity.dtype)
     sheared = (shear != identity).any(1) & (bounds == model.parameters.bounds).all(
         0
     )  # Unless the prior has walls.

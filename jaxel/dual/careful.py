@@ -6,16 +6,15 @@ solves by orthogonalisation instead of the normal equations, and allows for roun
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import independent_columns, orthogonalise, unit_scale
 from jaxel.dual.divergences import EL, ET, Divergence
 from jaxel.dual.matrix import Matrix
 from jaxel.dual.newton import safe_step, step_tolerance
-from jaxel.runtime.arrays import product, xp
+from jaxel.numerics.backtracking import backtrack
+from jaxel.runtime.arrays import product, while_loop, xp
 from jaxel.runtime.status import RUNNING, Status, first_verdict
 
 _MAX_STEPS = 1200  # A step can do no more than halve a weight, and doubles span 2¹⁰²⁴.
@@ -44,10 +43,10 @@ class _State(NamedTuple):
 
 def _heights(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> tuple[Array, Array]:
     """Of the rows above a few planes whose normals are near `direction`, and the rounding error of each."""
-    eps = float(jnp.finfo(columns.dtype).eps)
+    eps = float(xp.finfo(columns.dtype).eps)
     # A face along an axis needs exact zeros in its normal, which Newton's direction only approaches.
     cutoffs = np.array([0, eps**0.5, 1e-3], columns.dtype)[:, None] * abs(direction).max()
-    normals = jnp.where(abs(direction) >= cutoffs, direction, 0)
+    normals = xp.where(abs(direction) >= cutoffs, direction, 0)
     return product(normals, columns), _ROUNDING * eps * product(abs(normals), abs(columns))
 
 
@@ -60,8 +59,8 @@ def _separates(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> B
 def _in_front(direction: Float[Array, " q"], columns: Float[Array, "q n"]) -> Bool[Array, " n"]:
     """The rows that a separating plane leaves no probability, apart from those that it all but touches."""
     heights, rounding = _heights(direction, columns)
-    clearances = jnp.where((heights >= -rounding).all(1)[:, None] & (heights > 0), heights / rounding, 0)
-    return (clearances > jnp.maximum(jnp.finfo(columns.dtype).eps ** 0.5 * clearances.max(), 1)).any(0)
+    clearances = xp.where((heights >= -rounding).all(1)[:, None] & (heights > 0), heights / rounding, 0)
+    return (clearances > xp.maximum(xp.finfo(columns.dtype).eps ** 0.5 * clearances.max(), 1)).any(0)
 
 
 def _step_length(rows: Matrix, divergence: Divergence, index: Array, move: Array, safe: Array) -> Array:
@@ -73,7 +72,7 @@ def _step_length(rows: Matrix, divergence: Divergence, index: Array, move: Array
     first_slope = rows.total(divergence.weight(index) * move)
 
     def doubled(length: Array) -> Array:
-        return jnp.minimum(2 * length, 1)
+        return xp.minimum(2 * length, 1)
 
     def is_downhill(length: Array, slack: float) -> Array:
         weight = divergence.weight(index + length * move)
@@ -83,13 +82,13 @@ def _step_length(rows: Matrix, divergence: Divergence, index: Array, move: Array
     def too_long(length: Array) -> Array:
         return (length * abs(move).max() > step_tolerance(move.dtype)) & ~is_downhill(length, 0.9)
 
-    length = lax.while_loop(lambda length: (length < 1) & is_downhill(doubled(length), 0.1), doubled, safe)
-    return lax.while_loop(too_long, lambda length: length / 2, length)
+    length = while_loop(lambda length: (length < 1) & is_downhill(doubled(length), 0.1), doubled, safe)
+    return backtrack(too_long, length, 0)
 
 
 def is_pinned(counts: Float[Array, " n"], index: Float[Array, " n"]) -> Bool[Array, " n"]:
     """Rows of tiny count whose 1 + λ'g is so near 0 that it has lost half its digits. See `interior`."""
-    tiny = jnp.finfo(index.dtype).eps ** 0.5
+    tiny = xp.finfo(index.dtype).eps ** 0.5
     return (counts > 0) & (counts < tiny * counts.max()) & (1 + index < tiny)
 
 
@@ -102,25 +101,25 @@ def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -
 
     def step(now: _State) -> _State:
         weight, decay = divergence.weight(now.projection), divergence.decay(now.projection)
-        root_weight, root_decay = jnp.sqrt(rows.counted(weight)), decay**0.5
+        root_weight, root_decay = xp.sqrt(rows.counted(weight)), decay**0.5
         root_curvature = root_weight * root_decay
         if not isinstance(divergence, EL | ET):  # Weights that stop at 0 may leave too few rows to span g.
-            root_curvature = jnp.where(weight == 0, _LEAST_CURVATURE**0.5, root_curvature)
+            root_curvature = xp.where(weight == 0, _LEAST_CURVATURE**0.5, root_curvature)
         basis = orthogonalise(rows.columns * root_curvature, kept)
         direction = product(product(basis.orthonormal, root_weight / root_decay), basis.transform)
         move = rows.project(direction)
         change = -decay * move
-        size = jnp.where(weight > 0, abs(change), 0).max()
+        size = xp.where(weight > 0, abs(change), 0).max()
 
         settled = (size < step_tolerance(dtype)) | ((size < _NOISE_BELOW) & (size > now.last_size / 2))
-        stuck = (now.steps >= _MAX_STEPS) | ~jnp.isfinite(move).all() | (basis.kept != kept).any()
+        stuck = (now.steps >= _MAX_STEPS) | ~xp.isfinite(move).all() | (basis.kept != kept).any()
         length = safe_step(divergence.steepness * change.max())
         if decides:
             outside = (change.min() < -0.5) & _separates(direction, rows.columns)
             if rows.counts is not None:
-                stuck |= is_pinned(rows.counts, now.projection).any()
+                stuck = stuck | is_pinned(rows.counts, now.projection).any()
         else:
-            outside = jnp.array(False)
+            outside = xp.array(False)
             length = _step_length(rows, divergence, now.projection, move, length)
         verdicts = (outside, Status.INFEASIBLE), (stuck, Status.MAX_STEPS), (settled, Status.CONVERGED)
         status = first_verdict(verdicts, RUNNING)
@@ -128,9 +127,9 @@ def _iterate(rows: Matrix, kept: Array, divergence: Divergence, status: Array) -
         multiplier, projection = now.multiplier + length * direction, now.projection + length * move
         return _State(multiplier, projection, size, status, now.steps + 1, direction)
 
-    origin = jnp.zeros(q, dtype)
-    start = _State(origin, jnp.zeros(n, dtype), jnp.array(jnp.inf, dtype), status, jnp.int32(0), origin)
-    return lax.while_loop(lambda now: now.status == RUNNING, step, start)
+    origin = xp.zeros(q, dtype)
+    start = _State(origin, xp.zeros(n, dtype), xp.array(xp.inf, dtype), status, xp.int32(0), origin)
+    return while_loop(lambda now: now.status == RUNNING, step, start)
 
 
 def locate_origin(g: Float[Array, "n q"], status: Int[Array, ""]) -> tuple[Int[Array, ""], Bool[Array, " n"]]:
@@ -160,6 +159,6 @@ def solve_carefully(
     # Feasibility does not depend on the counts, and tiny ones would only hinder the proof.
     end = _iterate(rows if isinstance(divergence, EL) else Matrix.of(rows.g, None), kept, EL(), status)
     if not isinstance(divergence, EL):
-        end = _iterate(rows, kept, divergence, jnp.where(end.status == Status.CONVERGED, RUNNING, end.status))
-    totals = jnp.stack(divergence.totals(rows, end.projection))
+        end = _iterate(rows, kept, divergence, xp.where(end.status == Status.CONVERGED, RUNNING, end.status))
+    totals = xp.stack(divergence.totals(rows, end.projection))
     return Outcome(end.multiplier * scale, totals, end.status, kept)

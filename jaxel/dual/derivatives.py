@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import Divergence, Euclidean
 from jaxel.dual.matrix import Matrix
+from jaxel.runtime.arrays import stop_gradient, xp
 from jaxel.runtime.status import Status
 
 
@@ -19,8 +18,8 @@ def safe_index(rows: Matrix, multiplier: Float[Array, " q"], divergence: Diverge
     index = rows.project(multiplier)
     if rows.counts is None or isinstance(divergence, Euclidean):
         return index
-    weight = divergence.weight(lax.stop_gradient(index))
-    return jnp.where((rows.counts > 0) | ((weight >= 0) & (weight < jnp.inf)), index, 0)
+    weight = divergence.weight(stop_gradient(index))
+    return xp.where((rows.counts > 0) | ((weight >= 0) & (weight < xp.inf)), index, 0)
 
 
 def solution_tangents(
@@ -38,7 +37,7 @@ def solution_tangents(
     This is ordinary JAX code in λ, whose own derivative is this rule again, so every order is exact.
     """
     converged = status == Status.CONVERGED
-    multiplier = jnp.where(converged, multiplier, 0)  # Keeps the tangents finite where there is no solution.
+    multiplier = xp.where(converged, multiplier, 0)  # Keeps the tangents finite where there is no solution.
 
     def derivative(function: Callable[[Matrix, Array], Array], multiplier_tangent: Array | None) -> Array:
         point = {"g": g, "counts": counts, "multiplier": multiplier}
@@ -58,7 +57,7 @@ def solution_tangents(
     imbalance = derivative(lambda rows, index: rows.moments(divergence.weight(index)), None)
     multiplier_tangent = Gram.of(rows.columns, curvature, kept & converged).solve(imbalance)
     totals_tangent = derivative(
-        lambda rows, index: jnp.stack(divergence.totals(rows, index)),
+        lambda rows, index: xp.stack(divergence.totals(rows, index)),
         None if divergence.stationary else multiplier_tangent,
     )
     return multiplier_tangent, totals_tangent

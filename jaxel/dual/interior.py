@@ -10,14 +10,12 @@ while the barrier falls to the level of rounding. Whether there is a solution is
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxel.dual.basis import independent_columns, orthogonalise, unit_scale
 from jaxel.dual.careful import input_status, locate_origin
 from jaxel.dual.newton import step_tolerance
-from jaxel.runtime.arrays import product
+from jaxel.runtime.arrays import product, while_loop, xp
 from jaxel.runtime.status import RUNNING, Status, first_verdict
 
 _MAX_STEPS = 1200  # As in `careful`: near the hull's edge a step may only double a slack.
@@ -57,47 +55,47 @@ def _reduce_to_face(
         reachable, status = state
         status, beyond = locate_origin(g * reachable[:, None], status)
         goes_on = (status == Status.INFEASIBLE) & beyond.any() & ~(beyond & observed).any()
-        return reachable & ~(beyond & goes_on), jnp.where(goes_on, RUNNING, status)
+        return reachable & ~(beyond & goes_on), xp.where(goes_on, RUNNING, status)
 
-    return lax.while_loop(lambda state: state[1] == RUNNING, drop, (g.any(1), status))
+    return while_loop(lambda state: state[1] == RUNNING, drop, (g.any(1), status))
 
 
 def _follow_central_path(g: Float[Array, "n q"], shares: Float[Array, " n"], status: Array) -> _Iterate:
     (n, q), dtype = g.shape, g.dtype
     kept = independent_columns(g.T)
-    last_barrier = _LAST_BARRIER * float(jnp.finfo(dtype).eps)
+    last_barrier = _LAST_BARRIER * float(xp.finfo(dtype).eps)
 
     def step(now: _Iterate) -> _Iterate:
-        targets, products = jnp.maximum(shares, now.barrier), now.masses * now.slacks
-        root_products = jnp.sqrt(products)
+        targets, products = xp.maximum(shares, now.barrier), now.masses * now.slacks
+        root_products = xp.sqrt(products)
         basis = orthogonalise(g.T * (root_products / now.slacks), kept)
         shortfall = (targets - products) / root_products
         whitened = product(basis.transform, product(now.masses, g)) + product(basis.orthonormal, shortfall)
         # Relative changes. Projecting the direction onto g instead would lose the tiny slacks in rounding.
         slack_change = product(whitened, basis.orthonormal) / root_products
         mass_change = shortfall / root_products - slack_change
-        length = _TO_BOUNDARY / jnp.maximum(-jnp.minimum(slack_change, mass_change).min(), _TO_BOUNDARY)
+        length = _TO_BOUNDARY / xp.maximum(-xp.minimum(slack_change, mass_change).min(), _TO_BOUNDARY)
 
         # A full step balances the rows, and misses each target by the product of the two changes.
         misses = products * abs(slack_change * mass_change)
         close = (misses <= step_tolerance(dtype) ** 2 * targets + now.barrier / 4).all()
         settled = close & (length == 1) & (now.barrier <= last_barrier)
-        stuck = (now.steps >= _MAX_STEPS) | ~jnp.isfinite(misses).all() | (basis.kept != kept).any()
+        stuck = (now.steps >= _MAX_STEPS) | ~xp.isfinite(misses).all() | (basis.kept != kept).any()
         return _Iterate(
             multiplier=now.multiplier + length * product(whitened, basis.transform),
             masses=now.masses * (1 + length * mass_change),
             slacks=now.slacks * (1 + length * slack_change),
             # The imbalance falls by 1 - length, and the barrier must not run ahead of it.
-            barrier=jnp.maximum(now.barrier * jnp.maximum(1 - length, _FASTEST_FALL), last_barrier),
+            barrier=xp.maximum(now.barrier * xp.maximum(1 - length, _FASTEST_FALL), last_barrier),
             status=first_verdict([(stuck, Status.MAX_STEPS), (settled, Status.CONVERGED)], RUNNING),
             steps=now.steps + 1,
         )
 
-    barrier = jnp.full((), 1 / n, dtype)
+    barrier = xp.full((), 1 / n, dtype)
     start = _Iterate(
-        jnp.zeros(q, dtype), jnp.maximum(shares, barrier), jnp.ones(n, dtype), barrier, status, jnp.int32(0)
+        xp.zeros(q, dtype), xp.maximum(shares, barrier), xp.ones(n, dtype), barrier, status, xp.int32(0)
     )
-    return lax.while_loop(lambda now: now.status == RUNNING, step, start)
+    return while_loop(lambda now: now.status == RUNNING, step, start)
 
 
 def solve_interior(g: Float[Array, "n q"], counts: Float[Array, " n"]) -> Interior:
@@ -107,7 +105,7 @@ def solve_interior(g: Float[Array, "n q"], counts: Float[Array, " n"]) -> Interi
     end = _follow_central_path(
         g * scale * reachable[:, None],
         counts / counts.sum(),
-        jnp.where(status == Status.CONVERGED, RUNNING, status),
+        xp.where(status == Status.CONVERGED, RUNNING, status),
     )
-    rank = independent_columns((g * scale).T).sum(dtype=jnp.int32)
+    rank = independent_columns((g * scale).T).sum(dtype=xp.int32)
     return Interior(end.multiplier * scale, end.masses, end.slacks, reachable, rank, end.status)

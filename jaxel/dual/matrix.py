@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Float
 
 from jaxel.dual.rows import Flag, PerProblem, PerRow, Rows, relative_pivot
+from jaxel.runtime.arrays import is_on_host, xp
 from jaxel.runtime.compat import VECTORISES_PRODUCTS
 from jaxel.runtime.reductions import reduce_together
 
@@ -46,7 +49,7 @@ class Matrix(Rows):
 
     @classmethod
     def of(cls, g: Float[Array, "*problems n q"], counts: Float[Array, "*problems n"] | None) -> "Matrix":
-        return cls(counts, g, g.mT)
+        return _NumPyMatrix(counts, g, xp.asarray(g.T, order="C")) if is_on_host() else cls(counts, g, g.mT)
 
     def project(self, vector: Float[Array, "q *problems"]) -> PerRow:
         return jnp.einsum("q...,...qn->...n", vector, self.columns, precision="highest")
@@ -61,10 +64,10 @@ class Matrix(Rows):
         return self.counted(values).sum(-1)
 
     def total_log1p(self, values: PerRow) -> PerProblem:
-        return self.total(jnp.log1p(values))
+        return self.total(xp.log1p(values))
 
     def total_expm1(self, values: PerRow) -> PerProblem:
-        return self.total(jnp.expm1(values))
+        return self.total(xp.expm1(values))
 
     def blank_factor(self) -> Float[Array, "*problems q q"]:
         return jnp.zeros((*self.columns.shape[:-1], self.g.shape[-1]), self.g.dtype)
@@ -89,3 +92,29 @@ class Matrix(Rows):
         direction = _for_each(lambda lower, moments: cho_solve((lower, True), moments), lower, moments)
         pivots = relative_pivot(jnp.diagonal(lower, axis1=-2, axis2=-1) ** 2, (lower**2).sum(-1))
         return jnp.moveaxis(direction, -1, 0), pivots.min(-1), lower
+
+
+class _NumPyMatrix(Matrix):
+    """One problem, on the host."""
+
+    def project(self, vector: Any) -> Any:
+        return vector @ self.columns
+
+    def moments(self, weight: Any) -> Any:
+        return self.columns @ self.counted(weight)
+
+    def blank_factor(self) -> Any:
+        return None
+
+    def system(self, weight: Any, curvature: Any, factor: Any, reuse: Any) -> list[Any]:
+        return [self.moments(weight), (self.columns * self.counted(curvature)) @ self.columns.T]
+
+    @staticmethod
+    def solve(system: list[Any]) -> tuple[Any, Any, Any]:
+        moments, curvature = system
+        try:
+            pivots: Any = np.linalg.cholesky(curvature).diagonal() ** 2
+            direction = np.linalg.solve(curvature, moments)
+        except np.linalg.LinAlgError:
+            return moments * np.nan, np.float64(0), None
+        return direction, relative_pivot(pivots, curvature.diagonal()).min(), None

@@ -1,5 +1,6 @@
 """The differentiable solve of one problem, which is the core of every verb."""
 
+import functools
 from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, Num
@@ -162,10 +163,8 @@ def log_ratio_of(
 def _solve_by_newton(
     problem: Problem, divergence: Divergence, careful: bool, may_be_tiny: bool, guess: Array | None
 ) -> Root:
-    if is_on_host():
-        multiplier, found, status, kept = solve_in_numpy(problem.g, problem.counts, divergence, guess)
-    else:
-        multiplier, found, status, kept = find_multiplier(problem.g, problem.counts, divergence, careful)
+    solver = functools.partial(solve_in_numpy, guess=guess) if is_on_host() else find_multiplier
+    multiplier, found, status, kept = solver(problem.g, problem.counts, divergence, careful)
     converged = status == Status.CONVERGED
     totals = tuple(xp.where(converged, found, 0))
     if careful and may_be_tiny:
@@ -193,9 +192,9 @@ def _needs_masses(problem: Problem, root: Root) -> Bool[Array, ""]:
     return (root.status != Status.CONVERGED) | ~(product(problem.support, root.multiplier) >= -1).all()
 
 
-def solves_on_host(method: object, careful: bool) -> bool:
-    """Whether `find_root` of a problem without support needs no compiled code."""
-    return type(method) in (EL, ET) and not careful
+def solves_on_host(method: object) -> bool:
+    """Whether `find_root` can run in NumPy."""
+    return type(method) in (EL, ET)
 
 
 def find_root(problem: Problem, method: Method, careful: bool = True, guess: Array | None = None) -> Root:

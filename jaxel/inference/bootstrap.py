@@ -1,12 +1,15 @@
 """The statistic in resamples for which the hypothesis is true. A resample is a vector of counts."""
 
+import functools
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Num, PRNGKeyArray
 
 from jaxel.dual.methods import METHODS
-from jaxel.dual.root import Problem, find_root
+from jaxel.dual.root import Problem
 from jaxel.inference.chart import Chart
 from jaxel.inference.edges import of_contrast
 from jaxel.inference.errors import implied_probabilities
@@ -25,6 +28,12 @@ from jaxel.search.path import Path, Trail
 _CPU_ENTRIES = 2**17  # Of g, in the resamples solved at once: few enough for the cache.
 _ACCELERATOR_ENTRIES = 2**21
 _SEARCHES_AT_ONCE = 16  # They run at the pace of the slowest.
+
+
+class Draws(NamedTuple):
+    statistic: Float[Array, "*resamples"]
+    status: Int[Array, "*resamples"]
+    """It matters only where it is `UNDECIDED`."""
 
 
 def _draw_counts(key: PRNGKeyArray, problem: Problem, probabilities: Array | None) -> Num[Array, " n"]:
@@ -68,7 +77,8 @@ def _resample(
     function: Function | None,
     key: PRNGKeyArray,
     indices: Int[Array, " resamples"],
-) -> Float[Array, " resamples"]:
+    effort: Effort,
+) -> Draws:
     estimate = objective.estimate
     problem = objective.model.rows(estimate.params)
     # The moments must hold among the resampled rows. EL's probabilities are never negative.
@@ -81,23 +91,33 @@ def _resample(
     is_point = lhs is not None and len(lhs) == len(estimate.params)
     is_direct = lhs is not None and function is None and has_group_means(objective.model)
 
-    def least(chart: Chart, counts: Array) -> Array:
-        landscape = landscape_of(objective, chart, Effort.FULL, counts)
+    def least(chart: Chart, counts: Array) -> Draws:
+        landscape = landscape_of(objective, chart, effort, counts)
         nowhere = Trail.blank_for(landscape).point
-        trail = follow(landscape, Path.settling(landscape, nowhere.z, nowhere, jnp.array(True)), Effort.FULL)
-        return jnp.where(trail.status == Status.CONVERGED, trail.point.value, jnp.inf)
+        trail = follow(landscape, Path.settling(landscape, nowhere.z, nowhere, jnp.array(True)), effort)
+        return Draws(jnp.where(trail.status == Status.CONVERGED, trail.point.value, jnp.inf), trail.status)
 
-    def statistic(index: Array) -> Array:
+    def restricted(counts: Array) -> Draws:
+        assert lhs is not None
+        if function is None and has_group_means(objective.model):
+            root = of_contrast(objective, lhs).root(estimate.params, effort, counts)
+        elif is_point:
+            root = objective.root(estimate.params, effort, counts)
+        else:
+            return least(Chart.of(objective, lhs, function), counts)
+        return Draws(-2 * root.log_ratio, root.status)
+
+    def draw(index: Array) -> Draws:
         counts = _draw_counts(jax.random.fold_in(key, index), problem, probabilities)
-        minimum = least(Chart.unconstrained(objective), counts) if has_minimum else 0
+        if not has_minimum and lhs is None:
+            return Draws(jnp.zeros((), problem.g.dtype), jnp.int32(Status.CONVERGED))
+        if not has_minimum:
+            return restricted(counts)
+        minimum = least(Chart.unconstrained(objective), counts)
         if lhs is None:
-            return minimum  # type: ignore[return-value]
-        if is_direct:
-            return -2 * of_contrast(objective, lhs).root(estimate.params, Effort.FULL, counts).log_ratio
-        if not is_point:
-            return least(Chart.of(objective, lhs, function), counts) - minimum
-        resampled = problem.keeping(estimate.varies)._replace(counts=counts, num_rows=None)
-        return -2 * find_root(resampled, objective.solver_method).log_ratio - minimum
+            return minimum
+        found = restricted(counts)
+        return Draws(found.statistic - minimum.statistic, jnp.minimum(found.status, minimum.status))
 
     entries = _CPU_ENTRIES if default_platform() == "cpu" else _ACCELERATOR_ENTRIES
     most, resamples = max(1, entries // problem.g.size), len(indices)
@@ -105,27 +125,28 @@ def _resample(
         -resamples // (most if (is_point or is_direct) and not has_minimum else min(most, _SEARCHES_AT_ONCE))
     )
     indices = jnp.pad(indices, (0, -resamples % chunks)).reshape(chunks, -1)
-    statistics = lax.map(jax.vmap(statistic), indices).ravel()[:resamples]
+    statistics, status = (field.ravel()[:resamples] for field in lax.map(jax.vmap(draw), indices))
     if problem.support is not None:
         statistics = jnp.where(
             _needs_support_to_vary(objective),
             _chi_square(objective, lhs, key, indices.ravel()[:resamples]),
             statistics,
         )
-    return jnp.where(jnp.isnan(statistics), jnp.inf, jnp.maximum(statistics, 0))
+    return Draws(jnp.where(jnp.isnan(statistics), jnp.inf, jnp.maximum(statistics, 0)), status)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="effort")
 def resample(
     objective: Objective,
     lhs: Float[Array, "k p"] | None,
     function: Function | None,
     key: PRNGKeyArray,
     indices: Int[Array, " resamples"],
-) -> Float[Array, " resamples"]:
+    effort: Effort,
+) -> Draws:
     """For the hypothesis that c(θ) is c(θ̂), or without `lhs`, that the moments hold at all.
 
     A resample with no answer counts as infinite, which can only make a test more cautious.
     """
     frozen, key = lax.stop_gradient((lhs, function)), as_key(key)
-    return objective.by_route(lambda objective: _resample(objective, *frozen, key, indices))
+    return objective.by_route(lambda objective: _resample(objective, *frozen, key, indices, effort))

@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -12,7 +11,7 @@ from jaxel.inference.objective import Objective
 from jaxel.inference.queries import Query
 from jaxel.models.estimate import linearise_at
 from jaxel.models.group_means import combination, reparametrised, restricted_estimate
-from jaxel.runtime.arrays import product
+from jaxel.runtime.arrays import product, xp
 from jaxel.runtime.compiling import compiled
 from jaxel.runtime.functions import Function
 
@@ -24,9 +23,9 @@ def in_group_means(objective: Objective) -> Objective:
     """With the means themselves as parameters. Their range is a box, and the search can follow its walls."""
     model, estimate = objective.model, objective.estimate
     of_means = reparametrised(model, estimate.params.dtype)
-    to_means = jnp.linalg.inv(combination(model, estimate.params.dtype))
+    to_means = xp.linalg.inv(combination(model, dtype=estimate.params.dtype))
     means = product(to_means, estimate.params)
-    means += lax.stop_gradient(jnp.clip(means, *of_means.parameters.bounds) - means)
+    means = means + lax.stop_gradient(xp.clip(means, *of_means.parameters.bounds) - means)
     moved = objective.replace(params=means, scale=product(to_means, estimate.scale))
     return moved.with_model(of_means)
 
@@ -47,18 +46,17 @@ def _nudged(objective: Objective, queries: Query, function: Function) -> tuple[O
     params = estimate.params
     value, possible = function(params), model.rows(params).support
     assert possible is not None
-    regular = jnp.isfinite(value).all() & jnp.isfinite(jax.jacfwd(function)(params)).all()
-    on_bounds = abs(params - model.parameters.bounds) <= estimate.resolution * jnp.linalg.norm(
+    regular = xp.isfinite(value).all() & xp.isfinite(jax.jacfwd(function)(params)).all()
+    on_bounds = abs(params - model.parameters.bounds) <= estimate.resolution * xp.linalg.norm(
         estimate.scale, axis=1
     )
     move = -_NUDGE * product(linearise_at(model, params).response, possible.mean(0))
-    start = objective.estimate.params + jnp.where(regular & (on_bounds.sum() < 2), 0, move)
+    start = objective.estimate.params + xp.where(regular & (on_bounds.sum() < 2), 0, move)
     # The set holds the estimate, so towards a pole it has no end to look for.
-    endless = ~queries.is_test & (value * queries.target == jnp.inf).all(-1)
+    endless = ~queries.is_test & (value * queries.target == xp.inf).all(-1)
     return objective.replace(params=start), queries._replace(wanted=queries.wanted & ~endless)
 
 
-@compiled
 def of_contrast(objective: Objective, lhs: Float[Array, "k p"]) -> Objective:
     """An objective that is already the profile for `lhs @ θ`, and whose scale leaves no direction free.
 
@@ -66,14 +64,13 @@ def of_contrast(objective: Objective, lhs: Float[Array, "k p"]) -> Objective:
     """
     chart = Chart.of(objective, lhs)
     used = chart.normals.any(1)
-    places = (jnp.cumsum(used)[:, None] == jnp.arange(1, lhs.shape[1] + 1)).astype(lhs.dtype)
+    places = (xp.cumsum(used)[:, None] == xp.arange(1, lhs.shape[1] + 1)).astype(lhs.dtype)
     scale = product(chart.scale, product(chart.normals.T, places))
     return dataclasses.replace(objective.replace(scale=scale), contrast=lhs * used[:, None])
 
 
-@compiled
 def restricted(reduced: Objective, flat: Float[Array, " p"]) -> Float[Array, " p"]:
     """The estimate among the θ that share their contrast with `flat`, or NaN if that is."""
-    estimate, missing = reduced.estimate.params, jnp.isnan(flat).any()
-    found = restricted_estimate(reduced.model, jnp.where(missing, estimate, flat), reduced.contrast, estimate)  # type: ignore[arg-type]
-    return jnp.where(missing, jnp.nan, found)
+    estimate, missing = reduced.estimate.params, xp.isnan(flat).any()
+    found = restricted_estimate(reduced.model, xp.where(missing, estimate, flat), reduced.contrast, estimate)  # type: ignore[arg-type]
+    return xp.where(missing, xp.nan, found)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, PyTree
 
 from jaxel.dual.divergences import EL
-from jaxel.inference.bootstrap import resample
+from jaxel.inference.bootstrap import Draws, resample
 from jaxel.inference.calibration import (
     ChiSquare,
     Fisher,
@@ -26,10 +26,12 @@ from jaxel.inference.queries import Query
 from jaxel.inference.spread import Spread, Spreads, measure_spreads, moments_df, units_used
 from jaxel.models.views import is_mean
 from jaxel.runtime import precision
-from jaxel.runtime.execute import Each, Effort, run_many, run_one, run_shared
+from jaxel.runtime.execute import Each, Effort, each_until_decided, run_many, run_one, run_shared
+from jaxel.runtime.padding import padded_chunk
 from jaxel.runtime.status import DECLINED, NumericalError, Status, declining
 
 _QUERIES_AT_ONCE = 16
+_RETRIED_AT_ONCE = 64
 _MOST_RESAMPLES = 10**6
 _RESAMPLED_AT_ONCE = 2**22  # Entries of g.
 
@@ -252,14 +254,25 @@ class Fitted:
             )
         count = int(calibration.resamples)
         if self.batch or precision.is_traced(self.objective, lhs, function, key):
-            return Resampled(self.run(resample, lhs, function, key, np.arange(count)))
-
-        def table(start: int, stop: int) -> tuple:
-            return self.objective, lhs, function, key, np.arange(start, stop)
-
-        # In parts, which use every core and leave gaps for Ctrl-C.
+            return Resampled(
+                self.run(resample, lhs, function, key, np.arange(count), effort=Effort.FULL).statistic
+            )
         entries = self.num_rows * len(self.objective.estimate.varies)
-        return Resampled(run_shared(resample, table, count, max(1, _RESAMPLED_AT_ONCE // entries), entries))
+        most = max(1, _RESAMPLED_AT_ONCE // entries)  # Parts use every core, and leave gaps for Ctrl-C.
+
+        def attempt(effort: Effort, chosen: Any) -> Draws:
+            indices = np.arange(count)[chosen]
+            # The few that are tried again go in tables of one size, so that they compile once.
+            size = None if isinstance(chosen, slice) else min(most, _RETRIED_AT_ONCE)
+
+            def table(start: int, stop: int) -> tuple:
+                return self.objective, lhs, function, key, padded_chunk(indices, start, size or stop - start)
+
+            return run_shared(resample, table, len(indices), size or most, entries, effort=effort)
+
+        # Moments of deficient rank would leave every resample undecided.
+        first = Effort.PLAIN if self.objective.estimate.varies.all() else Effort.FULL
+        return Resampled(each_until_decided(attempt, first=first).statistic)
 
     def _check_bootstrap(self, resamples: int) -> None:
         if not isinstance(resamples, int | np.integer) or not 1 <= resamples <= _MOST_RESAMPLES:

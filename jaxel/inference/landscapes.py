@@ -6,13 +6,13 @@ that change it most.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jaxtyping import Array, Bool, Float
 
 from jaxel.dual.divergences import Divergence
-from jaxel.dual.root import Root, find_root
+from jaxel.dual.root import Root, all_probabilities, probabilities
 from jaxel.inference.chart import Chart
 from jaxel.inference.objective import Objective
 from jaxel.runtime.arrays import cond, is_on_host, product, scan, with_row, xp
@@ -49,7 +49,10 @@ def _statistic(root: Root) -> Scalar:
 
 
 def _probe(objective: Objective, root: Root, gradient: Place) -> Probe:
-    multiplier = objective.multiplier_sign * root.multiplier
+    # A contrast's multiplier belongs to other moments.
+    multiplier = (
+        objective.multiplier_sign * root.multiplier if objective.contrast is None else xp.zeros_like(gradient)
+    )
     return Probe(_statistic(root), gradient, multiplier, root.status == UNDECIDED)
 
 
@@ -64,18 +67,37 @@ def _differentiated(
     return _probe(objective, root, gradient)
 
 
-def _by_the_envelope_theorem(objective: Objective, flat: Place, shift: Relaxation, guess: Array) -> Probe:
-    """For EL and ET on the host: λ is stationary, so the gradient is 2n times the weighted mean of λ'G."""
+@compiled
+def _weighted_slope(
+    objective: Objective, flat: Place, weights: Array, multiplier: Array, *, effort: Effort
+) -> Place:
+    """The gradient of Σ weight λ'g, over the rows and then the support."""
+
+    def total(flat: Place) -> Scalar:
+        problem = objective.problem(flat, effort)
+        rows = problem.g if problem.support is None else xp.vstack([problem.g, problem.support])
+        return product(weights, product(rows, multiplier))
+
+    return jax.grad(total)(flat)
+
+
+def _by_the_envelope_theorem(
+    objective: Objective, flat: Place, shift: Relaxation, effort: Effort, guess: Array
+) -> Probe:
+    """For EL and ET on the host. λ is stationary, so the gradient is that of 2n times the mean of λ'g."""
     flat, outside = objective.model.parameters.confine(flat)
-    problem, method = objective.model.rows(flat), objective.solver_method
-    problem = problem.shifted(shift) if shift.any() else problem
-    root = find_root(problem, method, careful=False, guess=guess).excluding(outside)
+    problem = objective.problem(flat, effort, shift=shift if shift.any() else None)
+    root = objective.solve(problem, effort, guess).excluding(outside)
     if root.status != Status.CONVERGED:
         return _probe(objective, root, xp.zeros_like(flat))
-    multiplier = objective.multiplier_sign * root.multiplier
-    weights = problem.row_counts * method.weight(product(problem.g, multiplier) * xp.sign(problem.row_counts))  # type: ignore[union-attr]
-    slope = product(weights, objective.model.row_slopes(flat, multiplier)[1])
-    return _probe(objective, root, 2 * problem.size * slope / weights.sum())
+    method, counted = cast(Divergence, objective.method), problem._replace(counts=problem.row_counts)
+    multiplier = method.multiplier_sign * root.multiplier
+    if problem.support is None and effort < Effort.FULL:
+        shares = probabilities(counted, method, multiplier)
+    else:
+        shares = all_probabilities(counted, method, root.multiplier)
+    slope = _weighted_slope(objective, flat, shares, multiplier, effort=effort)
+    return _probe(objective, root, 2 * problem.size * slope)
 
 
 @compiled
@@ -123,8 +145,8 @@ def landscape_of(objective: Objective, chart: Chart, effort: Effort, counts: Cou
 
     def probe(z: Place, shift: Relaxation, near: Point) -> Probe:
         flat, pull_back = chart.linearised(z)
-        if is_on_host() and objective.suits_numpy(effort):
-            found = _by_the_envelope_theorem(objective, flat, shift, near.multiplier)
+        if is_on_host() and objective.suits_numpy:
+            found = _by_the_envelope_theorem(objective, flat, shift, effort, near.multiplier)
         else:
             found = _differentiated(objective, counts, flat, shift, effort=effort)
         return found._replace(gradient=pull_back(found.gradient))

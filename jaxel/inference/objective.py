@@ -131,15 +131,34 @@ class Objective:
         shift: Float[Array, " q"] | None = None,
     ) -> Root:
         """At θ, optionally with other counts for the rows, and with `shift` taken from each."""
-        work = Objective._root if self.suits_numpy(effort) else compiled(Objective._root)
+        work = Objective._root if self.suits_numpy else compiled(Objective._root)
         return work(self, flat, counts, shift, effort=effort)
 
-    def suits_numpy(self, effort: Effort) -> bool:
+    @property
+    def suits_numpy(self) -> bool:
         """Whether on the host the solver too is better not compiled."""
-        model = self.model
-        is_plain = self.likelihood.has_rows and model.support is None and self.contrast is None
-        is_small = model.num_independent_rows * len(self.estimate.varies) <= _MOST_ENTRIES_FOR_NUMPY
-        return is_plain and is_small and solves_on_host(self.method, effort == Effort.FULL)
+        entries = self.model.num_independent_rows * len(self.estimate.varies)
+        return self.likelihood.has_rows and entries <= _MOST_ENTRIES_FOR_NUMPY and solves_on_host(self.method)
+
+    def problem(
+        self, flat: Array, effort: Effort, counts: Array | None = None, shift: Array | None = None
+    ) -> Problem:
+        """What the solver is given, at a θ within the bounds."""
+        if self.contrast is not None:
+            return contrast_problem(self.model, flat, self.contrast, self.estimate.params, counts)
+        problem = self.model.rows(flat)
+        problem = problem if shift is None else problem.shifted(shift)
+        if effort == Effort.FULL:  # Their rounding errors would otherwise be taken for constraints.
+            problem = problem.keeping(self.estimate.varies)
+        return problem if counts is None else problem._replace(counts=counts, num_rows=None)
+
+    def solve(self, problem: Problem, effort: Effort, guess: Array | None = None) -> Root:
+        if self.contrast is not None:
+            return find_root(problem, self.solver_method)
+        root = find_root(problem, self.solver_method, effort == Effort.FULL, guess)
+        if effort < Effort.FULL or not isinstance(self.method, EL):
+            return root
+        return root.excluding(stop_gradient(self)._balanced_by_rounding(*stop_gradient((problem, root))))
 
     def _root(self, flat: Array, counts: Array | None, shift: Array | None, *, effort: Effort) -> Root:
         flat, outside = self.model.parameters.confine(flat)
@@ -147,20 +166,9 @@ class Objective:
             return _stretched(self, flat, effort).excluding(outside)
         if not self.likelihood.has_rows:
             return self.likelihood.root(flat, self.solver_method, effort == Effort.FULL).excluding(outside)
-        if self.contrast is not None:
-            problem = contrast_problem(self.model, flat, self.contrast, self.estimate.params, counts)
-            # That problem's multiplier belongs to other moments.
-            return find_root(problem, self.solver_method)._replace(multiplier=xp.zeros_like(flat))
-        problem = self.model.rows(flat)
-        problem = problem if shift is None else problem.shifted(shift)
-        if effort == Effort.FULL:  # Their rounding errors would otherwise be taken for constraints.
-            problem = problem.keeping(self.estimate.varies)
-        problem = problem if counts is None else problem._replace(counts=counts, num_rows=None)
+        problem = self.problem(flat, effort, counts, shift)
         if not isinstance(self.method, GMM):
-            root = find_root(problem, self.method, effort == Effort.FULL)
-            if effort == Effort.FULL and isinstance(self.method, EL):
-                outside = outside | stop_gradient(self)._balanced_by_rounding(*stop_gradient((problem, root)))
-            return root.excluding(outside)
+            return self.solve(problem, effort).excluding(outside)
         weighting: Gram = self.estimate.weighting  # type: ignore[assignment]
         statistic = weighting.norm(problem.total)
         status = xp.where(xp.isfinite(statistic), xp.int32(Status.CONVERGED), xp.int32(Status.NON_FINITE))

@@ -8,8 +8,6 @@ constraint, the hypothesis is itself a moment condition, and no parameter is lef
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxel.dual.divergences import EL
@@ -17,7 +15,8 @@ from jaxel.dual.root import Problem, all_probabilities, find_root
 from jaxel.models.model import Model
 from jaxel.models.support import without_noise
 from jaxel.models.traits import GroupMeans
-from jaxel.runtime.arrays import product
+from jaxel.runtime.arrays import product, stop_gradient, xp
+from jaxel.runtime.compiling import compiled
 from jaxel.runtime.functions import Function
 
 
@@ -40,22 +39,24 @@ def grouping(model: Model) -> GroupMeans:
     return model.traits.group_means
 
 
-def combination(model: Model, dtype: Any) -> Float[Array, "p q"]:
+@compiled
+def combination(model: Model, *, dtype: Any) -> Float[Array, "p q"]:
     """θ is this matrix times the means."""
-    return grouping(model).parameters(jnp.eye(len(model.names), dtype=dtype))
+    return grouping(model).parameters(xp.eye(len(model.names), dtype=dtype))
 
 
-def _members(model: Model, dtype: Any) -> Float[Array, "rows groups"]:
+@compiled
+def _members(model: Model, *, dtype: Any) -> Float[Array, "rows groups"]:
     """The group of each observed row, and then of each row of the support."""
     assert model.support is not None
-    return jnp.vstack(
+    return xp.vstack(
         [grouping(model).membership(rows) for rows in (model.data, model.support.rows)], dtype=dtype
     )
 
 
 def _rows(problem: Problem) -> Float[Array, "rows q"]:
     assert problem.support is not None
-    return jnp.vstack([problem.g, problem.support])
+    return xp.vstack([problem.g, problem.support])
 
 
 def of_group_means(model: Model, function: Function) -> Function:
@@ -65,13 +66,14 @@ def of_group_means(model: Model, function: Function) -> Function:
 
 def reparametrised(model: Model, dtype: Any) -> Model:
     """The model whose parameters are the means, bounded by the support."""
-    at_zero = model.rows(jnp.zeros(len(model.names), dtype))  # There the moments are the values themselves.
-    possible = jnp.where(_members(model, dtype) > 0, _rows(at_zero), jnp.nan)[len(at_zero.g) :]
-    box = lax.stop_gradient(jnp.stack([jnp.nanmin(possible, 0), jnp.nanmax(possible, 0)]))
+    at_zero = model.rows(xp.zeros(len(model.names), dtype))  # There the moments are the values themselves.
+    possible = xp.where(_members(model, dtype=dtype) > 0, _rows(at_zero), xp.nan)[len(at_zero.g) :]
+    box = stop_gradient(xp.stack([xp.nanmin(possible, 0), xp.nanmax(possible, 0)]))
     moments, parameters = of_group_means(model, model.moments), model.parameters.within(box)
     return model.replace(moments=moments, parameters=parameters).knowing(group_means=None)
 
 
+@compiled
 def contrast_problem(
     model: Model,
     flat: Float[Array, " p"],
@@ -83,20 +85,20 @@ def contrast_problem(
     problem = model.rows(flat)
     problem = problem if counts is None else problem._replace(counts=counts)
     given, counts, n = problem.counts, problem.row_counts, len(problem.g)
-    members = _members(model, flat.dtype)
+    members = _members(model, dtype=flat.dtype)
     shares = product(counts, members[:n]) / problem.size
-    loadings = product(lhs, combination(model, flat.dtype)) / shares
+    loadings = product(lhs, combination(model, dtype=flat.dtype)) / shares
     contrasts = without_noise(
         product(_rows(problem), loadings.T),
         product(abs(lhs), abs(flat) + abs(estimate)) * product(members, 1 / shares)[:, None],
     )
-    rows = jnp.hstack([contrasts, (members - shares)[:, 1:]])
+    rows = xp.hstack([contrasts, (members - shares)[:, 1:]])
     # A column of zeros would need the slow solver. Two rows that balance it alone add nothing to log R.
-    filler = jnp.eye(len(lhs), rows.shape[1], dtype=rows.dtype) * ~lhs.any(1, keepdims=True)
-    g = jnp.vstack([rows[:n] * jnp.sign(counts)[:, None], filler, -filler])
+    filler = xp.eye(len(lhs), rows.shape[1], dtype=rows.dtype) * ~lhs.any(1, keepdims=True)
+    g = xp.vstack([rows[:n] * xp.sign(counts)[:, None], filler, -filler])
     if given is None:
         return Problem(g, support=rows[n:])
-    return Problem(g, jnp.pad(given, (0, 2 * len(lhs)), constant_values=given.max()), support=rows[n:])
+    return Problem(g, xp.pad(given, (0, 2 * len(lhs)), constant_values=given.max()), support=rows[n:])
 
 
 def restricted_estimate(
@@ -106,6 +108,6 @@ def restricted_estimate(
     problem, own = contrast_problem(model, flat, lhs, estimate), model.rows(flat)
     unaided = find_root(problem._replace(support=None), EL(), careful=False)
     masses = all_probabilities(problem, EL(), unaided.multiplier)
-    masses = jnp.append(masses[: len(own.g)] * jnp.sign(own.row_counts), masses[len(problem.g) :])
-    deviations = product(masses, _rows(own)) / product(masses, _members(model, flat.dtype))
-    return jnp.clip(flat + product(combination(model, flat.dtype), deviations), *model.parameters.bounds)
+    masses = xp.append(masses[: len(own.g)] * xp.sign(own.row_counts), masses[len(problem.g) :])
+    deviations = product(masses, _rows(own)) / product(masses, _members(model, dtype=flat.dtype))
+    return xp.clip(flat + product(combination(model, dtype=flat.dtype), deviations), *model.parameters.bounds)

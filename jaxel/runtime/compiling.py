@@ -25,12 +25,13 @@ Core = TypeVar("Core", bound=Callable)
 Result = TypeVar("Result")
 
 _CALLS_BEFORE_COMPILING = 10  # More than a person asks of one model, so the caller is a loop.
-_SECONDS_BEFORE_COMPILING = 2.0  # Nearly what compiling costs.
+_SECONDS_BEFORE_COMPILING = 3.0  # About what compiling costs, so at worst the wait is doubled.
 _NOTICEABLE_SECONDS = 0.2
 _MOST_REMEMBERED = 4096
 _POLICIES = ("auto", "always", "never")
 
 _policy = contextvars.ContextVar("policy", default="auto")
+_seconds_compiling = contextvars.ContextVar("seconds_compiling", default=0.0)
 _STEPWISE: set[Callable] = set()
 
 
@@ -43,7 +44,7 @@ def compilation(policy: str) -> Iterator[None]:
 
     Args:
         policy: `"auto"`, the default, compiles once calls of one kind and shape have been made 10 times or
-            have taken 2 seconds. `"always"` compiles at the first call, and `"never"` does not.
+            have taken 3 seconds. `"always"` compiles at the first call, and `"never"` does not.
     """
     if policy not in _POLICIES:
         raise ValueError(f"unknown policy {policy!r}: {suggestion(str(policy), _POLICIES)}")
@@ -116,10 +117,19 @@ def _run_compiled(call: Call, arguments: Packed, usage: Usage) -> PyTree:
         usage.compiled_seconds = time.perf_counter() - started
         return result
 
+    if usage.compiled_seconds == np.inf:
+        started, result = time.perf_counter(), _interruptibly(work)
+        _seconds_compiling.set(_seconds_compiling.get() + time.perf_counter() - started)
+        return result
     if usage.compiled_seconds > _NOTICEABLE_SECONDS:
         return _interruptibly(work)
     with in_jax():  # It is traced again if the caches were cleared.
         return work()
+
+
+def _running_clock() -> float:
+    """Seconds, without those spent compiling, which will not be spent again."""
+    return time.perf_counter() - _seconds_compiling.get()
 
 
 def suits_the_host(call: Call, usage: Usage) -> bool:
@@ -134,17 +144,17 @@ def suits_the_host(call: Call, usage: Usage) -> bool:
 def run_now(call: Call, leaves: list[np.ndarray], stepped: bool | None = None, share: float = 1) -> PyTree:
     """The result as NumPy. It needs `float64_scope`.
 
-    The parts of one job pass the choice that `prepare_for_threads` made as `stepped`, and their `share` of it.
+    The parts of one job pass the choice of `prepare_for_threads` as `stepped`, and their `share` of it.
     """
     arguments = Packed.of(leaves, None)
     usage = usage_of(call, arguments.types)
     if not (suits_the_host(call, usage) if stepped is None else stepped):
         return _run_compiled(call, arguments, usage)
-    started = time.perf_counter()
+    started = _running_clock()
     with on_host():
         result = call.run(*[leaf[()] for leaf in leaves])
     usage.host_calls += share
-    usage.host_seconds += time.perf_counter() - started
+    usage.host_seconds += _running_clock() - started
     return jax.tree.map(lambda leaf: np.array(leaf)[()], result)
 
 

@@ -187,5 +187,7 @@ def run_many(core: Callable, arguments: tuple, most: int | None = None, **settin
         return _in_parts(_with_effort(call, effort), chunk, len(problems), size)
 
     return (
-        each_until_decided(attempt, first=Effort.BRIEF) if _effort_is_open(call) else attempt(Effort.BRIEF, ...)
+        each_until_decided(attempt, first=Effort.BRIEF)
+        if _effort_is_open(call)
+        else attempt(Effort.BRIEF, ...)
     )
