@@ -12,7 +12,7 @@ from jaxel.dual.methods import METHODS
 from jaxel.dual.root import Problem
 from jaxel.inference.chart import Chart
 from jaxel.inference.edges import of_contrast
-from jaxel.inference.errors import implied_probabilities
+from jaxel.inference.implied import implied_probabilities
 from jaxel.inference.landscapes import landscape_of
 from jaxel.inference.objective import Objective
 from jaxel.models.estimate import linearise_at

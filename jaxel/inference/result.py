@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 import jaxel
 from jaxel.dual.divergences import ET
-from jaxel.inference import curves, errors, summary
+from jaxel.inference import curves, implied, summary
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts, read_contrasts, read_hypothesis, read_pair
 from jaxel.inference.intervals import boundary, intervals, pieces
@@ -100,7 +100,7 @@ class Fit:
     def implied_std_errors(self) -> Float[AnyArray, "*batch p"]:
         """From the uncorrected sandwich, with G and S averaged under `probabilities`."""
         self._needs_derivatives("implied standard errors")
-        return _root_diagonal(self._unless_failed(self._fitted.run(errors.implied_covariance)))
+        return _root_diagonal(self._unless_failed(self._fitted.run(implied.implied_covariance)))
 
     @property
     def robust_cov(self) -> Float[AnyArray, "*batch p p"]:
@@ -111,7 +111,7 @@ class Fit:
         self._needs_derivatives("robust standard errors")
         if not isinstance(objective.method, ET):
             raise ValueError("errors that hold under misspecification need method='etel' or 'et'")
-        return self._unless_failed(self._fitted.run(errors.robust_covariance))
+        return self._unless_failed(self._fitted.run(implied.robust_covariance))
 
     @property
     def robust_std_errors(self) -> Float[AnyArray, "*batch p"]:
@@ -121,7 +121,7 @@ class Fit:
     def probabilities(self) -> Float[AnyArray, "*batch n"]:
         """The implied probability of each row (its count included), or of each cluster or block."""
         return self._unless_failed(
-            self._fitted.run(errors.implied_probabilities)[0][..., : self._fitted.num_rows]
+            self._fitted.run(implied.implied_probabilities)[0][..., : self._fitted.num_rows]
         )
 
     def probabilities_under(self, hypothesis: Any = None, **equations: Any) -> Float[AnyArray, "*batch n"]:
@@ -145,7 +145,7 @@ class Fit:
     @property
     def multiplier(self) -> Float[AnyArray, "*batch q"]:
         """λ at the estimate. For every method, rows with a larger λ'g weigh less."""
-        return self._unless_failed(self._fitted.run(errors.implied_probabilities)[1])
+        return self._unless_failed(self._fitted.run(implied.implied_probabilities)[1])
 
     @property
     def overidentification(self) -> HypothesisTest:

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxel.dual.divergences import Divergence
 from jaxel.inference.calibration import ChiSquare, Fisher, q_values
-from jaxel.inference.errors import score_statistics
 from jaxel.inference.fitted import Calibration, Fitted
 from jaxel.inference.hypothesis import Contrasts
+from jaxel.inference.implied import score_statistics
 from jaxel.inference.judges import contrast_loadings, judge_for, tail_of
 from jaxel.inference.objective import GMM, Objective
 from jaxel.inference.profile import Answer, answer_point
