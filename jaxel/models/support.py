@@ -98,7 +98,7 @@ def read_ends(support: Any, shape: tuple[int, ...]) -> Float[AnyArray, "2 *d"]:
             "support must be 'auto', False, the (lowest, highest) possible value, or such a pair for each "
             f"column, not {support!r}"
         )
-    if surely(~(abs(ends) < np.inf)):
+    if surely(~numpy_for(ends).isfinite(ends)):
         raise ValueError(
             "support needs two finite ends: towards an open end, a little probability far away would make "
             "any mean as likely as the estimate"

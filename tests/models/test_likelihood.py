@@ -94,3 +94,30 @@ def test_a_subclass_is_a_pytree_with_its_own_attributes():
     assert jax.tree.structure(jax.tree.map(lambda _: 0, model)) == jax.tree.structure(model)
     censored = jaxel.npmle.censored_mean(X, np.ones(40))
     np.testing.assert_allclose(pickle.loads(pickle.dumps(censored)).log_ratio(2.0), right + 2, rtol=1e-6)
+
+
+def test_a_study_obeys_an_overridden_root(write_config, tmp_path):
+    config = write_config(
+        """
+        replications = 4000
+        data = { function = "doubled:simulate", n = 200 }
+        truth = 0
+        analysis = [{ name = "EL", model = "doubled:build", measures = ["coverage"] }]
+        """,
+        doubled_py="""
+        import jax, jaxel
+
+        class Doubled(jaxel.Model):
+            def root(self, flat, method, careful=True):
+                root = super().root(flat, method, careful)
+                return root._replace(log_ratio=2 * root.log_ratio)
+
+        def simulate(key, n):
+            return jax.random.normal(key, (n,))
+
+        def build(x):
+            return Doubled(lambda theta, x: x - theta, x, 0.0)
+        """,
+    )
+    summary, right = jaxel.run(config, tmp_path), stats.chi2.cdf(stats.chi2.ppf(0.95, 1) / 2, 1)
+    np.testing.assert_array_less(abs(summary["value"] - right), 3.5 * summary["mcse"])
