@@ -1,6 +1,5 @@
 """The posterior density at many points, on every core unless it is traced."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from jaxel.bayes.density import StandardPosterior
 from jaxel.runtime.arrays import in_turn, is_on_host, xp
 from jaxel.runtime.cores import default_platform
 from jaxel.runtime.execute import Each, Effort, each_until_decided, run_many, run_one
+from jaxel.runtime.padding import in_groups
 from jaxel.runtime.status import UNDECIDED, Status
 
 HANDFUL = 16
@@ -48,11 +48,6 @@ def _fitting(target: StandardPosterior, entries: int) -> int:
     return min(_MOST_AT_ONCE * more, 2 ** max(0, (entries * more // each).bit_length() - 1))
 
 
-def _in_rows(z: Float[Array, "points p"], size: int) -> Float[Array, "rows size p"]:
-    """The last is filled up with the first points."""
-    return xp.resize(z, (math.ceil(len(z) / size), size, z.shape[1]))
-
-
 def _block(target: StandardPosterior, z: Float[Array, "points p"]) -> Evaluated:
     size = min(len(z), _fitting(target, _ENTRIES_SIDE_BY_SIDE))
     return Evaluated(*lax.map(target.evaluate, jnp.nan_to_num(z), batch_size=size)).without(z)
@@ -64,7 +59,7 @@ def _in_blocks(target: StandardPosterior, z: Float[Array, "points p"]) -> Evalua
     size = _fitting(target, _ENTRIES_A_CALL)  # One size for every call, so that it compiles once.
     size = max(1, size // _FEWER_WITH_CARE) if target.effort == Effort.FULL else size
     return jax.tree.map(
-        lambda field: field.ravel()[: len(z)], run_many(_block, (target, Each(_in_rows(z, size))), 1)
+        lambda field: field.ravel()[: len(z)], run_many(_block, (target, Each(in_groups(z, size))), 1)
     )
 
 
@@ -76,7 +71,7 @@ def _with_gradients(target: StandardPosterior, z: Float[Array, "points p"]) -> E
 
 
 def _in_handfuls(target: StandardPosterior, z: Float[Array, "points p"]) -> Evaluated:
-    found = in_turn(lambda z: run_one(_with_gradients, (target, z)), _in_rows(z, HANDFUL))
+    found = in_turn(lambda z: run_one(_with_gradients, (target, z)), in_groups(z, HANDFUL))
     return jax.tree.map(lambda field: field.reshape(-1, *field.shape[2:])[: len(z)], found)
 
 

@@ -15,9 +15,11 @@ from jaxtyping import Array, Float
 from jaxel.dual.basis import Gram
 from jaxel.dual.divergences import ETEL
 from jaxel.dual.newton import step_tolerance
+from jaxel.numerics.backtracking import backtrack, meets_armijo
 from jaxel.runtime.arrays import product
 from jaxel.runtime.implicit import known_root
 
+_SUFFICIENT_SHARE = 0.25
 _MAX_STEPS = 200
 
 
@@ -108,11 +110,10 @@ def tilt(mixture: RowsAndNormal) -> tuple[Float[Array, " q"], Array]:
         gain, noise = -product(move, gradient), 100 * eps * (1 + abs(value))
 
         def too_long(length: Array) -> Array:
-            return (length > eps) & (
-                frozen.objective(multiplier + length * move) > value - length * gain / 4 + noise
-            )
+            after = frozen.objective(multiplier + length * move)
+            return ~meets_armijo(value, after, length * gain, noise, _SUFFICIENT_SHARE)
 
-        length = lax.while_loop(too_long, lambda length: length / 2, jnp.ones_like(gain))
+        length = backtrack(too_long, jnp.ones_like(gain), eps)
         return multiplier + length * move, gain / (1 + abs(value)), steps + 1
 
     start = jnp.zeros_like(mixture.mean), jnp.array(jnp.inf, mixture.mean.dtype), jnp.int32(0)

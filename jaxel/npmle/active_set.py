@@ -7,16 +7,21 @@ adds a knot to each stretch in which the certificate H(t) = ∫ᵗ (F̂ - F_n) i
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxel.numerics.backtracking import backtrack, meets_armijo
+from jaxel.runtime.arrays import on_host
 from jaxel.runtime.precision import AnyArray, numpy_for
 
 _SERIES_BELOW = 0.25
 _SERIES_TERMS = 12
 _MAX_PASSES = 500
+_SAFE_CHANGE = 0.3  # In φ. A step that changes it by less needs no check.
+_SUFFICIENT_SHARE = 0.1
 _MAX_STEPS = 1000
 _TOLERANCE = 1e-13
 
@@ -73,6 +78,17 @@ def _corners(knots: np.ndarray, values: np.ndarray) -> np.ndarray:
     return -np.diff(np.diff(values) / np.diff(knots))
 
 
+def _step_length(
+    objective: Callable, values: np.ndarray, direction: np.ndarray, gain: float, limit: Any
+) -> Any:
+    def too_long(length: Any) -> Any:
+        after = objective(values + length * direction)
+        return ~meets_armijo(-objective(values), -after, length * gain, share=_SUFFICIENT_SHARE)
+
+    with on_host():
+        return backtrack(too_long, limit, _SAFE_CHANGE / abs(direction).max())
+
+
 def _maximise(
     x: np.ndarray, places: np.ndarray, values: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -86,12 +102,8 @@ def _maximise(
         direction, gain = _newton(knots, values, weights)
         flattening = -_corners(knots, direction)
         room = np.where(flattening > 0, np.maximum(_corners(knots, values), 0) / flattening, np.inf)
-        length = limit = min(1, room.min(initial=1))
-        while (
-            length * abs(direction).max() > 0.3
-            and not objective(values + length * direction) >= objective(values) + 0.1 * length * gain
-        ):
-            length /= 2
+        limit = min(1, room.min(initial=1))
+        length = _step_length(objective, values, direction, gain, limit)
         values = values + length * direction
         if length == limit < 1:
             j = room.argmin() + 1

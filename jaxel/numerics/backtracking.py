@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtyping import Array, Bool, Float
 
-from jaxel.runtime.arrays import while_loop, xp
+from jaxel.runtime.arrays import is_on_host, while_loop, xp
 
 Scalar = Float[Array, ""]
 
@@ -16,9 +16,13 @@ _CONTRACTION_AT_A_WALL = 0.25
 
 def backtrack(too_long: Callable[[Scalar], Bool[Array, ""]], length: Scalar, shortest: Any) -> Scalar:
     """Halves `length` while it is `too_long`. A result of `shortest` or less means that none served."""
-    return while_loop(
-        lambda length: (length > shortest) & too_long(length), lambda length: length / 2, length
-    )
+
+    def goes_on(length: Scalar) -> Any:
+        if is_on_host():  # Where a trial that could not matter can be skipped.
+            return length > shortest and too_long(length)
+        return (length > shortest) & too_long(length)
+
+    return while_loop(goes_on, lambda length: length / 2, length)
 
 
 def meets_armijo(

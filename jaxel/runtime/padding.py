@@ -6,6 +6,9 @@ import queue
 from collections.abc import Iterator
 
 import numpy as np
+from jaxtyping import Array, Shaped
+
+from jaxel.runtime.arrays import xp
 
 _ALIGNMENT = 64  # XLA's CPU backend uses an array so aligned in place, and copies any other, slowly.
 _WORTH_ALIGNING = 2**15
@@ -32,6 +35,14 @@ def padded_chunk(values: np.ndarray, start: int, size: int) -> np.ndarray:
     if start + size <= len(values):
         return values[start : start + size]
     return values[np.minimum(np.arange(start, start + size), len(values) - 1)]
+
+
+def in_groups(
+    values: Shaped[Array, "n ..."], size: int, mode: str = "edge"
+) -> Shaped[Array, "groups size ..."]:
+    """Traced or on the host. The last group is filled up as by `numpy.pad`: by default, with copies."""
+    widths = [(0, -len(values) % size)] + [(0, 0)] * (values.ndim - 1)
+    return xp.pad(values, widths, mode).reshape(-1, size, *values.shape[1:])
 
 
 def _aligned(buffer: np.ndarray, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxel.runtime import precision
+from jaxel.runtime.padding import in_groups
 from jaxel.runtime.stopping import stoppable_map
 
 Sample = Float[Array, "n *d"]
@@ -33,8 +34,7 @@ def in_blocks(function: Callable[[Array], Any], items: Array, cost: int) -> Any:
     blocks = min(-(-len(items) * cost // _PAIRS_AT_ONCE), len(items))
     if blocks == 1:
         return function(items)
-    filled = jnp.concatenate([items, jnp.repeat(items[:1], -len(items) % blocks, 0)])
-    parts = stoppable_map(jax.checkpoint(function), filled.reshape(blocks, -1, *items.shape[1:]))
+    parts = stoppable_map(jax.checkpoint(function), in_groups(items, -(-len(items) // blocks)))
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[: len(items)], parts)
 
 

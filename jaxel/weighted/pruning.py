@@ -8,15 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxel.runtime.padding import in_groups
 from jaxel.runtime.stopping import stoppable_map
 from jaxel.weighted.family import Candidates, PerCandidate, PerRow, Real, in_blocks
 
 PAIRS_WORTH_PRUNING = 2**26
 _UNDERFLOW = 750  # exp(-750) is 0 in float64, so skipping changes no digit.
-
-
-def _in_groups(values: Array, size: int, mode: str = "edge") -> Array:
-    return jnp.pad(values, (0, -len(values) % size), mode=mode).reshape(-1, size)
 
 
 def pruned(
@@ -32,10 +29,10 @@ def pruned(
     sorted rows at its least distance from a block then bounds the block, however many modes there are.
     """
     order = jnp.argsort(candidates, stable=False)
-    blocks = _in_groups(candidates[order], math.isqrt(len(candidates)))
+    blocks = in_groups(candidates[order], math.isqrt(len(candidates)))
     rows, is_real = lax.sort((lax.stop_gradient(x), real), is_stable=False)
-    groups = _in_groups(rows, size := max(1, math.isqrt(len(x)) // 16))
-    counts = _in_groups(is_real.astype(x.dtype), size, "constant").sum(1)
+    groups = in_groups(rows, size := max(1, math.isqrt(len(x)) // 16))
+    counts = in_groups(is_real.astype(x.dtype), size, "constant").sum(1)
 
     def bound(block: Array) -> Array:
         gaps = jnp.maximum(0, jnp.maximum(groups[:, 0] - block[-1], block[0] - groups[:, -1]))

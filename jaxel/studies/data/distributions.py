@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxel.bayes.supports import cdf, log_density, support_ends, unwrapped
+from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
 from jaxel.studies.config.settings import Table, call_with, choice, parse, within
 
@@ -28,6 +29,7 @@ _CENTRED_ON_LOC = (
 # Their `mean` and `variance` are those of directions, which no mean of numbers estimates.
 _CIRCULAR = ("ProjectedNormal", "SineBivariateVonMises", "SineSkewed", "VonMises")
 _MOST_STEPS = 4096
+_HALVINGS = 100
 _UNKNOWN = (NotImplementedError, ImportError, AttributeError)
 
 
@@ -76,13 +78,8 @@ def _inverted_cdf(distribution: Any, level: Float[Array, ""]) -> Float[Array, ".
     """By bisection, since NumPyro inverts few of its cdfs."""
     lowest, highest = (jnp.arcsinh(jnp.clip(end, -1e300, 1e300) * 1.0) for end in support_ends(distribution))
     zero = jnp.zeros(distribution.batch_shape)
-
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bracket[0] + bracket[1]) / 2
-        too_low = cdf(distribution, jnp.sinh(middle)) < level
-        return jnp.where(too_low, middle, bracket[0]), jnp.where(too_low, bracket[1], middle)
-
-    return jnp.sinh(jax.lax.fori_loop(0, 100, halve, (zero + lowest, zero + highest))[1])
+    found = bisect(lambda t: cdf(distribution, jnp.sinh(t)) < level, zero + lowest, zero + highest, _HALVINGS)
+    return jnp.sinh(found.outside)
 
 
 def _is_discrete(distribution: Any) -> bool:
