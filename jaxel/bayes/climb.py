@@ -51,6 +51,8 @@ def _ascend(target: StandardPosterior, key: Key) -> _Ascent:
         moves = xp.where(feasible, lengths * uphill, search_radii * noise)
         positions = now.best.position + xp.where(now.at_mode, start_radii * noise, moves)
         values, _, gradients, with_care = with_gradients(target, positions)
+        assert gradients is not None
+        assert with_care is not None
         usable = xp.isfinite(values) & xp.isfinite(gradients).all(1)
         tried = HMCState(positions, xp.where(usable, values, -xp.inf), gradients)
 

@@ -70,7 +70,9 @@ class _MomentsOnPlane(eqx.Module):
     varying: Int[AnyArray, " rank"]
 
     def __call__(self, entries: Float[AnyArray, " free"], row: PyTree) -> Float[AnyArray, " rank"]:
-        return as_vector(self.moments(unflatten(self.plane(entries), self.like), row))[self.varying]
+        return as_vector(self.moments(unflatten(jnp.asarray(self.plane(entries)), self.like), row))[
+            self.varying
+        ]
 
 
 class _PriorOfFree(eqx.Module):

@@ -158,7 +158,7 @@ def _edges(start: Start) -> Float[Array, " panels+1"]:
     if target.has_one_peak:
         return _equal_edges(fitted_ends(first_ends, first_ends[:0]))
     count = _STARTS_WITH_ONE_ROOT if target.model.traits.unique_root else _STARTS
-    scouts = send_scouts(start, np.zeros((1, 1), dtype), count).solved(target)
+    scouts = send_scouts(start, xp.zeros((1, 1), dtype), count).solved(target)
     z, best = scouts.z[:, 0], scouts.log_mass.argmax()
     matters = scouts.log_mass > scouts.log_mass[best] - NEGLIGIBLE
     found = xp.where(matters, z, z[best])

@@ -20,7 +20,7 @@ from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.model import Model
 from jaxel.numerics.bisection import bisect
 from jaxel.runtime import precision
-from jaxel.runtime.arrays import on_host
+from jaxel.runtime.arrays import on_host, xp
 from jaxel.runtime.checks import check_level, check_row_multipliers, suggestion
 from jaxel.runtime.data import as_vector
 
@@ -176,7 +176,10 @@ class QuantilePosterior:
         k = np.searchsorted(self.masses.cumsum()[:-1], probability)
         lower, upper = self._mass.clip(self.edges[k]), self._mass.clip(self.edges[k + 1])
         with on_host():
-            return bisect(lambda t: self.cdf(t) < probability, lower, upper, _HALVINGS).middle
+            found = bisect(
+                lambda t: self.cdf(t) < probability, xp.asarray(lower), xp.asarray(upper), _HALVINGS
+            )
+            return np.asarray(found.middle)[()]
 
     def interval(self, level: float = 0.95) -> Float[np.ndarray, " 2"]:
         """The central credible interval. For tied data, it holds the value of each cell that it enters."""

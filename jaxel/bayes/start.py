@@ -40,7 +40,7 @@ class Start(NamedTuple):
 
 def _box_around(bounds: Float[Array, "2 p"], theta: Float[Array, " p"], sensitivity: Array) -> Box:
     """Anchored at least half a standard error inside the bounds."""
-    if is_on_host() and ([-np.inf, np.inf] == bounds.T).all():
+    if is_on_host() and ((bounds[0] == -np.inf) & (bounds[1] == np.inf)).all():
         return WholeSpace(bounds[0], bounds[1], theta)
     errors = xp.linalg.norm(inverse_root(sensitivity)[0], axis=1)
     return Box.around(bounds, theta, xp.where(errors > 0, errors / 2, 1))
