@@ -30,7 +30,7 @@ _ACCELERATOR_ENTRIES = 2**21
 _SEARCHES_AT_ONCE = 16  # They run at the pace of the slowest.
 
 
-class Draws(NamedTuple):
+class Resamples(NamedTuple):
     statistic: Float[Array, "*resamples"]
     status: Int[Array, "*resamples"]
     """It matters only where it is `UNDECIDED`."""
@@ -78,7 +78,7 @@ def _resample(
     key: PRNGKeyArray,
     indices: Int[Array, " resamples"],
     effort: Effort,
-) -> Draws:
+) -> Resamples:
     estimate = objective.estimate
     problem = objective.model.rows(estimate.params)
     # The moments must hold among the resampled rows. EL's probabilities are never negative.
@@ -91,13 +91,15 @@ def _resample(
     is_point = lhs is not None and len(lhs) == len(estimate.params)
     is_direct = lhs is not None and function is None and has_group_means(objective.model)
 
-    def least(chart: Chart, counts: Array) -> Draws:
+    def least(chart: Chart, counts: Array) -> Resamples:
         landscape = landscape_of(objective, chart, effort, counts)
         nowhere = Trail.blank_for(landscape).point
         trail = follow(landscape, Path.settling(landscape, nowhere.z, nowhere, jnp.array(True)), effort)
-        return Draws(jnp.where(trail.status == Status.CONVERGED, trail.point.value, jnp.inf), trail.status)
+        return Resamples(
+            jnp.where(trail.status == Status.CONVERGED, trail.point.value, jnp.inf), trail.status
+        )
 
-    def restricted(counts: Array) -> Draws:
+    def restricted(counts: Array) -> Resamples:
         assert lhs is not None
         if function is None and has_group_means(objective.model):
             root = of_contrast(objective, lhs).root(estimate.params, effort, counts)
@@ -105,19 +107,19 @@ def _resample(
             root = objective.root(estimate.params, effort, counts)
         else:
             return least(Chart.of(objective, lhs, function), counts)
-        return Draws(-2 * root.log_ratio, root.status)
+        return Resamples(-2 * root.log_ratio, root.status)
 
-    def draw(index: Array) -> Draws:
+    def draw(index: Array) -> Resamples:
         counts = _draw_counts(jax.random.fold_in(key, index), problem, probabilities)
         if not has_minimum and lhs is None:
-            return Draws(jnp.zeros((), problem.g.dtype), jnp.int32(Status.CONVERGED))
+            return Resamples(jnp.zeros((), problem.g.dtype), jnp.int32(Status.CONVERGED))
         if not has_minimum:
             return restricted(counts)
         minimum = least(Chart.unconstrained(objective), counts)
         if lhs is None:
             return minimum
         found = restricted(counts)
-        return Draws(found.statistic - minimum.statistic, jnp.minimum(found.status, minimum.status))
+        return Resamples(found.statistic - minimum.statistic, jnp.minimum(found.status, minimum.status))
 
     entries = _CPU_ENTRIES if default_platform() == "cpu" else _ACCELERATOR_ENTRIES
     most, resamples = max(1, entries // problem.g.size), len(indices)
@@ -132,7 +134,7 @@ def _resample(
             _chi_square(objective, lhs, key, indices.ravel()[:resamples]),
             statistics,
         )
-    return Draws(jnp.where(jnp.isnan(statistics), jnp.inf, jnp.maximum(statistics, 0)), status)
+    return Resamples(jnp.where(jnp.isnan(statistics), jnp.inf, jnp.maximum(statistics, 0)), status)
 
 
 @functools.partial(jax.jit, static_argnames="effort")
@@ -143,7 +145,7 @@ def resample(
     key: PRNGKeyArray,
     indices: Int[Array, " resamples"],
     effort: Effort,
-) -> Draws:
+) -> Resamples:
     """For the hypothesis that c(θ) is c(θ̂), or without `lhs`, that the moments hold at all.
 
     A resample with no answer counts as infinite, which can only make a test more cautious.

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int, PyTree
 
 from jaxel.dual.divergences import EL
-from jaxel.inference.bootstrap import Draws, resample
+from jaxel.inference.bootstrap import Resamples, resample
 from jaxel.inference.calibration import (
     ChiSquare,
     Fisher,
@@ -260,7 +260,7 @@ class Fitted:
         entries = self.num_rows * len(self.objective.estimate.varies)
         most = max(1, _RESAMPLED_AT_ONCE // entries)  # Parts use every core, and leave gaps for Ctrl-C.
 
-        def attempt(effort: Effort, chosen: Any) -> Draws:
+        def attempt(effort: Effort, chosen: Any) -> Resamples:
             indices = np.arange(count)[chosen]
             # The few that are tried again go in tables of one size, so that they compile once.
             size = None if isinstance(chosen, slice) else min(most, _RETRIED_AT_ONCE)
