@@ -25,7 +25,7 @@ def _unwrapped(divergence: Divergence) -> Any:
 
 def _safe_share(rows: Matrix, guess: Any) -> Any:
     """Of a multiplier that suited other rows: as much as leaves no weight of these extreme."""
-    return min(1, _MOST_GUESSED_FALL / max(-rows.project(guess).min(), _MOST_GUESSED_FALL))
+    return _MOST_GUESSED_FALL / np.maximum(-rows.project(guess).min(), _MOST_GUESSED_FALL)
 
 
 def solve_in_numpy(g: Any, counts: Any, divergence: Divergence, careful: bool, guess: Any = None) -> Outcome:

@@ -93,10 +93,12 @@ def _by_the_envelope_theorem(
     method, counted = cast(Divergence, objective.method), problem._replace(counts=problem.row_counts)
     multiplier = method.multiplier_sign * root.multiplier
     if problem.support is None and effort < Effort.FULL:
-        shares = probabilities(counted, method, multiplier)
+        # The survey compiles `row_slopes` anyway.
+        slopes = objective.model.row_slopes(flat, multiplier)[1]
+        slope = product(probabilities(counted, method, multiplier), slopes)
     else:
         shares = all_probabilities(counted, method, root.multiplier)
-    slope = _weighted_slope(objective, flat, shares, multiplier, effort=effort)
+        slope = _weighted_slope(objective, flat, shares, multiplier, effort=effort)
     return _probe(objective, root, 2 * problem.size * slope)
 
 

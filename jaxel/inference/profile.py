@@ -73,7 +73,7 @@ def _exact_jump(objective: Objective, query: Query, inside: Array, outside: Arra
         return excess <= query.critical
 
     start = tuple(in_order(bitcast(end, bits)) for end in (inside, outside))
-    last_in, first_out = bisect(is_accepted, *start, halvings=bits.itemsize * 8)
+    last_in, first_out = bisect(is_accepted, start[0], start[1], halvings=bits.itemsize * 8)
     jump = xp.where(last_in == start[0], inside, as_float(xp.maximum(last_in, first_out)))
     return xp.clip(jump, *objective.model.parameters.bounds)
 
@@ -189,7 +189,7 @@ def _of_means(model: Model, means: Float[Array, "queries p"]) -> Float[Array, "q
 def _answer_all(objective: Objective, queries: Query, function: Function | None, effort: Effort) -> Answer:
     frozen = stop_gradient((function, queries))
     trails = objective.by_route(lambda objective: trails_of(objective, *frozen, effort))
-    return each(lambda pair: _answer(objective, function, *pair, effort=effort), (queries, trails))
+    return each(lambda pair: _answer(objective, function, pair[0], pair[1], effort), (queries, trails))
 
 
 @stepwise("effort")

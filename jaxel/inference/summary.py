@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _SMALLEST_PRINTED = 1e-4
+_SMALLEST_SOUGHT = 1e-8  # Far enough below that for a better local minimum to make no difference.
 
 
 def method_name(fitted: Fitted) -> str:
@@ -94,7 +95,7 @@ def as_cells(fitted: Fitted) -> tuple[str, list[list[str]], list[str]]:
         return _heading(fitted), [], []
     intervals = find_intervals(fitted, Contrasts(np.eye(fitted.num_params)), 0.95, own)
     names, params = fitted.objective.model.names, fitted.objective.estimate.params
-    p_values, errors = zero_tests(fitted, own)[0], fitted.covariance(own).diagonal() ** 0.5
+    p_values, errors = zero_tests(fitted, own, _SMALLEST_SOUGHT)[0], fitted.covariance(own).diagonal() ** 0.5
     table = [["", "estimate", "std. error", "2.5%", "97.5%", "p (= 0)"]]
     for name, value, error, ends, p_value in zip(
         names, params, errors, intervals.ends, p_values, strict=True

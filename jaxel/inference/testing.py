@@ -134,10 +134,13 @@ def hypothesis_test(
 
 
 def zero_tests(
-    fitted: Fitted, calibration: Calibration
+    fitted: Fitted, calibration: Calibration, smallest: float = 0
 ) -> tuple[Float[AnyArray, "*batch p"], Int[AnyArray, "*batch p"]]:
-    """The p-value and status for each parameter being 0. A search stops once its p-value is negligible."""
-    p, name = fitted.num_params, fitted.calibration_name(calibration)
+    """The p-value and status for each parameter being 0. A search stops once its p-value is negligible.
+
+    Those below `smallest` may come back as anything below it.
+    """
+    p, name, traits = fitted.num_params, fitted.calibration_name(calibration), fitted.objective.model.traits
     contrasts, zeros = Contrasts(np.eye(p)), np.zeros((p, 1))
     if name not in _NEGLIGIBLE:
         tests = [
@@ -147,11 +150,14 @@ def zero_tests(
         stack = numpy_for(tests).stack
         return stack([test.p_value for test in tests], -1), stack([test.status for test in tests], -1)
     judge = judge_for(fitted, calibration, contrasts, jointly=False)
-    if p == 1 or fitted.objective.model.traits.heaped:
+    if p == 1 or traits.heaped:
         answers = [profile_at(fitted, Contrasts(row[None]), zeros[0]) for row in np.eye(p)]
         answer = jax.tree.map(lambda *fields: numpy_for(fields).stack(fields, len(fitted.batch)), *answers)
     else:
-        limit = np.inf if is_traced(judge.status) else judge.limit(_NEGLIGIBLE[name])
+        # With instruments, or a user's moments, the profile may fall again after rising that far.
+        keeps_rising = traits.working_model is not None and traits.instruments is None
+        negligible = max(_NEGLIGIBLE[name], smallest * keeps_rising)
+        limit = np.inf if is_traced(judge.status) else judge.limit(negligible)
         answer = fitted.ask(contrasts.lhs[:, None], contrasts, zeros, limit, is_test=True)
     return judge.verdict(answer.statistic, answer.df, zeros).p_value, combined(judge.status, answer.status)
 

@@ -70,12 +70,20 @@ def far_ridge(problem: Problem) -> Float[Array, " q"]:
     return lengths * (problem.total**2 > _FAR * problem.size * lengths**2).any()
 
 
-@compiled
 def jacobian(
     model: Model, flat: Float[Array, " p"], weights: Float[Array, " n"] | None = None
 ) -> Float[Array, "q p"]:
     """Of the moments' total, or of their sum with these weights."""
+    if not (is_on_host() and model.traits.working_model):
+        return _forward_jacobian(model, flat, weights)
+    # A regression's intervals will compile `row_slopes` anyway, so this saves waiting for one more program.
+    problem = model.rows(flat)
+    weights = problem.row_counts if weights is None else weights
+    return in_turn(lambda unit: product(weights, model.row_slopes(flat, unit)[1]), xp.eye(problem.g.shape[1]))
 
+
+@compiled
+def _forward_jacobian(model: Model, flat: Float[Array, " p"], weights: Array | None) -> Float[Array, "q p"]:
     def total(flat: Array) -> Array:
         problem = model.rows(flat)
         return problem.total if weights is None else product(weights, problem.g)

@@ -140,7 +140,8 @@ def _secants(model: Model, flat: Float[Array, " p"]) -> tuple[Float[Array, "p p"
         def is_short(power: Array) -> Array:
             return xp.linalg.norm(product(whiten, _total(model, flat + 2**power * axis) - here)) < 2
 
-        power = bisect(is_short, *xp.array([-limit, limit], flat.dtype), halvings=_SECANT_HALVINGS).outside
+        most = xp.array(limit, flat.dtype)
+        power = bisect(is_short, -most, most, _SECANT_HALVINGS).outside
         return xp.clip(flat + xp.where(power < limit, 2**power, 0) * axis, *model.parameters.bounds)
 
     identity = xp.eye(len(flat), dtype=flat.dtype)

@@ -52,7 +52,7 @@ def test_a_first_summary_compiles_only_the_moments_and_a_loop_compiles_the_searc
         ask(1).summary()
     with compilations() as loop:
         estimates = [ask(shift).params[0] for shift in range(20)]
-    assert (len(first), len(second), len(loop)) == (4, 0, 1)
+    assert (len(first), len(second), len(loop)) == (2, 0, 1)
     np.testing.assert_allclose(np.diff(estimates), 1, atol=1e-10)
 
 
