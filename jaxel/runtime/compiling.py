@@ -106,7 +106,8 @@ def _interruptibly(work: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=in_this_scope(attend), daemon=True).start()
+    # Not a daemon: one that is still inside XLA when Python exits would abort the process.
+    threading.Thread(target=in_this_scope(attend)).start()
     return outcome.result()
 
 
