@@ -117,15 +117,18 @@ def time_here(name: str) -> None:
     print(time.perf_counter() - clock, time.process_time() - cpu)
 
 
-def check_against_melt(seconds: float) -> None:
+def compare_with_melt(seconds: float) -> None:
+    """melt's own search can stop short on these data, so our answer is checked against least squares."""
+    import statsmodels.formula.api as smf
     from peers import in_r
 
-    ours = np.ptp(
-        jaxel.fit(regression("wage ~ " + " + ".join(REGRESSORS))).confint("educ", calibration="chi2")
-    )
+    formula = "wage ~ " + " + ".join(REGRESSORS)
+    width = np.ptp(jaxel.fit(regression(formula)).confint("educ", calibration="chi2"))
+    wald = smf.ols(formula, WAGES).fit(cov_type="HC0").conf_int().loc["educ"]
+    np.testing.assert_allclose(width, np.ptp(wald), rtol=0.01)
     for peer in in_r("eight", WAGES[["wage", *REGRESSORS]].to_numpy()):
-        np.testing.assert_allclose(peer.answer, ours, rtol=0.01)
-        print(f"{'  in melt':36}{peer.seconds:6.2f} s, which is {peer.seconds / seconds:.1f} times as long")
+        print(f"{'  in melt':36}{peer.seconds:6.2f} s, {peer.seconds / seconds:.1f} times as long")
+        print(f"  melt's last interval for educ has {peer.answer / width:.0%} of the width")
 
 
 def time_all(prefixes: list[str], environment: dict[str, str]) -> None:
@@ -141,7 +144,7 @@ def time_all(prefixes: list[str], environment: dict[str, str]) -> None:
         seconds, cpu = np.median(np.array(runs, float), 0)
         print(f"{name:36}{seconds:6.2f} s = {seconds / unit:.2f} T   (CPU {cpu:.2f} s)")
         if name == "eight regressions":
-            check_against_melt(seconds)
+            compare_with_melt(seconds)
 
 
 if __name__ == "__main__":
