@@ -25,6 +25,7 @@ from jaxel.runtime.status import Status
 
 Numbers = Float[Any, "*batch m"]
 
+_PLAINLY_REJECTED, _FAR_STATISTIC = 1e-8, 2000
 _OUTWARDS = np.array([-1, 1], np.int8)
 _TINY = (
     1e-30  # A critical value that accepts only the estimate, and still has a square root to differentiate.
@@ -191,7 +192,9 @@ class Corrected(Judge):
 
     @_quietly
     def limit(self, p_value: float) -> Numbers:
-        limit = self.for_ratio.critical(p_value, 1) * self._inflation(None)
+        # On few degrees of freedom, F reaches a tiny p-value only at the hull's very edge, a long walk away.
+        far = np.maximum(self.for_ratio.critical(_PLAINLY_REJECTED, 1), _FAR_STATISTIC)
+        limit = np.minimum(self.for_ratio.critical(p_value, 1), far) * self._inflation(None)
         limit = limit if self.reference is self.for_ratio else np.inf
         return np.where(self.status == Status.CONVERGED, limit, 1)
 

@@ -158,6 +158,8 @@ def zero_tests(
         keeps_rising = traits.working_model is not None and traits.instruments is None
         negligible = max(_NEGLIGIBLE[name], smallest * keeps_rising)
         limit = np.inf if is_traced(judge.status) else judge.limit(negligible)
+        if traits.ranges:  # An impossible value, such as a variance of 0, needs no long search.
+            limit = np.where([lower < 0 < upper for lower, upper in traits.ranges], limit, 1)
         answer = fitted.ask(contrasts.lhs[:, None], contrasts, zeros, limit, is_test=True)
     return judge.verdict(answer.statistic, answer.df, zeros).p_value, combined(judge.status, answer.status)
 

@@ -88,7 +88,8 @@ def usage_of(call: Call, types: tuple) -> Usage:
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE | QUICK_COMPILING)
 def _program(call: Call, arguments: Packed) -> Packed:
-    result = (call.run if call.axes is None else jax.vmap(call.run, call.axes))(*arguments.leaves())
+    with in_jax():
+        result = (call.run if call.axes is None else jax.vmap(call.run, call.axes))(*arguments.leaves())
     leaves, structure = jax.tree.flatten(result)
     return Packed.of(list(map(jnp.asarray, leaves)), structure, jnp)
 
@@ -96,8 +97,7 @@ def _program(call: Call, arguments: Packed) -> Packed:
 def _interruptibly(work: Callable[[], Result]) -> Result:
     """XLA never looks up from its work, so that goes to another thread while this one listens for Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
-        with in_jax():
-            return work()
+        return work()
     outcome: Future[Result] = Future()
 
     def attend() -> None:
@@ -124,8 +124,7 @@ def _run_compiled(call: Call, arguments: Packed, usage: Usage) -> PyTree:
         return result
     if usage.compiled_seconds > _NOTICEABLE_SECONDS:
         return _interruptibly(work)
-    with in_jax():  # It is traced again if the caches were cleared.
-        return work()
+    return work()
 
 
 def _running_clock() -> float:

@@ -90,7 +90,9 @@ def _effort_is_open(call: Call) -> bool:
 
 
 def _with_effort(call: Call, effort: Effort) -> Call:
-    return call._replace(settings=(*call.settings, ("effort", effort))) if _effort_is_open(call) else call
+    if not _effort_is_open(call):
+        return call
+    return Call(call.core, (*call.settings, ("effort", effort)), call.structure, call.axes)
 
 
 def _decided(call: Call, attempt: Callable[[Call], Result]) -> Result:
