@@ -8,6 +8,8 @@ import hypothesis
 import jax
 import pytest
 
+from jaxel.runtime.compiling import usage_of
+
 # Most of the suite's time is spent compiling. On the oldest JAX, which runs all of it, trade speed for that.
 HURRIED = jax.__version_info__ < (0, 11)
 if HURRIED:
@@ -47,6 +49,12 @@ def _room_for_compiled_code():
     if mappings.share_in_use() > mappings.CROWDED - 0.1:
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_calls():
+    """Lest another test's calls decide when this one's search is compiled whole."""
+    usage_of.cache_clear()
 
 
 @pytest.fixture

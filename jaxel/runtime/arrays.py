@@ -72,7 +72,7 @@ def on_host() -> Iterator[None]:
 
 def in_jax() -> contextlib.AbstractContextManager[None]:
     """Leaves `on_host`, in order to trace something."""
-    return _using(jnp)
+    return _using(jnp) if is_on_host() else contextlib.nullcontext()
 
 
 def product(left: ArrayLike, right: ArrayLike) -> Array:

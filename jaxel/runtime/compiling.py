@@ -88,8 +88,7 @@ def usage_of(call: Call, types: tuple) -> Usage:
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=ONE_CORE | QUICK_COMPILING)
 def _program(call: Call, arguments: Packed) -> Packed:
-    with in_jax():
-        result = (call.run if call.axes is None else jax.vmap(call.run, call.axes))(*arguments.leaves())
+    result = (call.run if call.axes is None else jax.vmap(call.run, call.axes))(*arguments.leaves())
     leaves, structure = jax.tree.flatten(result)
     return Packed.of(list(map(jnp.asarray, leaves)), structure, jnp)
 
@@ -114,7 +113,8 @@ def _interruptibly(work: Callable[[], Result]) -> Result:
 def _run_compiled(call: Call, arguments: Packed, usage: Usage) -> PyTree:
     def work() -> PyTree:
         started = time.perf_counter()
-        result = _program(call, arguments).to_numpy()
+        with in_jax():
+            result = _program(call, arguments).to_numpy()
         usage.compiled_seconds = time.perf_counter() - started
         return result
 
@@ -166,8 +166,9 @@ def prepare_for_threads(call: Call, leaves: list[np.ndarray]) -> tuple[bool, boo
         return True, False
 
     def prepare() -> bool:
-        _program.lower(call, arguments).compile()
-        return must_run_alone(_program, call, arguments)
+        with in_jax():
+            _program.lower(call, arguments).compile()
+            return must_run_alone(_program, call, arguments)
 
     if usage.alone is None:
         usage.alone = _interruptibly(prepare)
