@@ -18,6 +18,7 @@ from jaxel.bayes.prior import Prior
 from jaxel.bayes.start import Start
 from jaxel.dual.basis import orthogonalise, rank_tolerance
 from jaxel.inference.fit import fit
+from jaxel.inference.influence import generic_vector
 from jaxel.inference.untestable import is_heaped
 from jaxel.models.catalogue.quantile_regression import QuantileMoments
 from jaxel.models.likelihood import Likelihood
@@ -25,6 +26,7 @@ from jaxel.models.model import Model, as_vector
 from jaxel.models.parameters import unflatten
 from jaxel.runtime.arrays import is_on_host, xp
 from jaxel.runtime.compiling import compiled
+from jaxel.runtime.execute import run_one
 from jaxel.runtime.functions import Function
 from jaxel.runtime.precision import AnyArray
 from jaxel.runtime.status import Status, declining, first_verdict
@@ -93,6 +95,19 @@ def _inside(values: AnyArray, bounds: np.ndarray) -> np.ndarray:
     return np.where((values > bounds[0]) & (values < bounds[1]), values, moved)
 
 
+def _without_fitted_rows(model: Model, errors: Float[np.ndarray, " p"]) -> Model:
+    """Gives weight 0 to rows that the plane fits exactly, lest their rounding error extend the hull."""
+    if model.sampling.clustered:
+        return model
+    moves = np.outer([0, 1], errors * generic_vector(len(errors), errors.dtype))
+    sizes = abs(np.hstack([run_one(Model.rows, (model, model.init + move)).g for move in moves]))
+    if (moving := (sizes > rank_tolerance(float) ** 0.5 * sizes.mean(0)).any(1)).all():
+        return model
+    given = model.sampling.sampling_weights
+    weights = moving * (1.0 if given is None else given)
+    return model.replace(sampling=dataclasses.replace(model.sampling, sampling_weights=weights))
+
+
 def on_plane(likelihood: Likelihood, prior: Prior, draw: Callable[[Model, Prior], Posterior]) -> Posterior:
     """The posterior of the parameters that can be tested. The others have NaN, and a note."""
     model, found = likelihood.equations, fit(likelihood)
@@ -119,6 +134,7 @@ def on_plane(likelihood: Likelihood, prior: Prior, draw: Callable[[Model, Prior]
         cluster=observed.cluster,
         smooth=model.traits.smooth,
     )
+    reduced = _without_fitted_rows(reduced, units[free])
     if prior.terms or prior.function:
         held = _inside(estimate.params, bounds)
         prior = Prior(function=Function.of(_PriorOfFree(prior, model.init, held, free)))

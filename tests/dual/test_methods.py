@@ -45,6 +45,7 @@ def test_three_points(method, probabilities, statistic):
     np.testing.assert_allclose([*s.probabilities, s.statistic], [*probabilities, statistic], atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:Values in x were outside bounds")  # From the oracle, in SciPy 1.15.
 @pytest.mark.parametrize("gamma", [-3, 2 / 3, 2])
 def test_cressie_read_solves_the_primal_problem_even_where_weights_reach_zero(gamma):
     far = X - (0.15 * X.mean(0) + 0.85 * X[X[:, 0].argmax()])
