@@ -109,7 +109,7 @@ def _run(
             tuning=choose(phase.new_stage & phase.warming_up, afresh, chain.tuning),
             tally=choose(phase.new_stage, jax.tree.map(jnp.zeros_like, chain.tally), chain.tally),
         )
-        return lax.scan(transition, chain, (keys, _TRAJECTORY_LENGTHS.astype(covariance.dtype)))
+        return lax.scan(transition, chain, (keys, xp.asarray(_TRAJECTORY_LENGTHS.astype(covariance.dtype))))
 
     if side_by_side:
         chains, transitions = jax.vmap(run_chain, axis_name="chains")(chains, keys)

@@ -111,7 +111,7 @@ def _without_fitted_rows(model: Model, errors: Float[np.ndarray, " p"]) -> Model
 def on_plane(likelihood: Likelihood, prior: Prior, draw: Callable[[Model, Prior], Posterior]) -> Posterior:
     """The posterior of the parameters that can be tested. The others have NaN, and a note."""
     model, found = likelihood.equations, fit(likelihood)
-    estimate, declined = found._fitted.objective.estimate, np.isnan(found.std_errors)
+    estimate, declined = found._fitted.objective.estimate, np.isnan(np.asarray(found.std_errors))
     if declined.all() or not likelihood.has_rows:
         raise ValueError(declining(np.array(model.names)[declined].tolist(), Status.NO_VARIATION))
 

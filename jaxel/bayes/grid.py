@@ -167,7 +167,7 @@ def _edges(start: Start) -> Float[Array, " panels+1"]:
 
     def around_modes(wanted: Array) -> Array:
         modes = _modes(scouts, wanted)
-        sets = math.ceil(np.isfinite(modes.log_density).sum() / _MODES_A_SET) if is_on_host() else 1
+        sets = math.ceil(xp.isfinite(modes.log_density).sum() / _MODES_A_SET) if is_on_host() else 1
         return _edges_around(modes, ends, panels=_PANELS * sets)
 
     elsewhere = matters & scouts.at_mode & (scouts.distances(best, scouts.z) > 1)

@@ -100,8 +100,10 @@ def as_cells(fitted: Fitted) -> tuple[str, list[list[str]], list[str]]:
     for name, value, error, ends, p_value in zip(
         names, params, errors, intervals.ends, p_values, strict=True
     ):
-        numbers = ("-" if np.isnan(number) else rounded(number, error) for number in (value, error, *ends))
-        table.append([name, *numbers, _p_value_text(p_value)])
+        numbers = (
+            "-" if np.isnan(float(number)) else rounded(number, error) for number in (value, error, *ends)
+        )
+        table.append([name, *numbers, _p_value_text(float(p_value))])
     lines = []
     if fitted.objective.overidentified:
         lines.append(f"Over-identification: {overidentification_test(fitted, 'lr', own)}")

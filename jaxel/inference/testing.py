@@ -59,7 +59,7 @@ class HypothesisTest:
         """For one test, what its p-value comes from."""
         if self.calibration != "auto":
             return self.calibration
-        if np.isnan(spare := self.denominator_df):
+        if np.isnan(spare := float(self.denominator_df)):
             return "auto: corrected chi2"
         return f"auto: corrected F({self.df}, {spare:.1f})" if spare else "auto: exact binomial"
 

@@ -43,7 +43,9 @@ def profile(
     """
     canvas.check_drawable(fit, "profile")
     wanted: list[Any] = []
-    testable = [name for name, error in zip(fit.names, fit.std_errors, strict=True) if not np.isnan(error)]
+    testable = [
+        name for name, error in zip(fit.names, fit.std_errors, strict=True) if not np.isnan(float(error))
+    ]
     for one in (
         testable or fit.names if which is None else which if isinstance(which, list | tuple) else [which]
     ):

@@ -20,7 +20,7 @@ _HIDDEN_TAIL = 0.001  # A few stray draws would otherwise squeeze the rest into 
 def _chosen(posterior: "Posterior", which: Any) -> list[int]:
     canvas.check_drawable(posterior, "draws", "rhat")
     places = canvas.chosen(posterior.names, which)
-    if not (drawn := [place for place in places if not np.isnan(posterior.mean[place])]):
+    if not (drawn := [place for place in places if not np.isnan(float(posterior.mean[place]))]):
         raise ValueError(" ".join(["there are no draws to show.", *posterior.notes]))
     return drawn
 

@@ -77,7 +77,7 @@ def in_jax() -> contextlib.AbstractContextManager[None]:
 
 def product(left: ArrayLike, right: ArrayLike) -> Array:
     """`@`, without the reduced precision that GPUs use for float32 by default."""
-    return np.matmul(left, right) if is_on_host() else jnp.matmul(left, right, precision="highest")
+    return xp.matmul(left, right) if is_on_host() else jnp.matmul(left, right, precision="highest")
 
 
 def stop_gradient(tree: State) -> State:
