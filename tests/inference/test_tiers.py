@@ -1,9 +1,9 @@
 """A search gives the same answers whether NumPy drives it or it is compiled whole."""
 
 import ast
+import contextlib
 import signal
 import threading
-import time
 from pathlib import Path
 
 import jax
@@ -62,25 +62,21 @@ def test_an_unknown_policy_is_refused():
 
 
 def test_ctrl_c_is_heard_while_a_call_compiles():
-    tracing, released = threading.Event(), threading.Event()
+    released = threading.Event()
 
     def core():
-        tracing.set()
-        while not released.is_set():  # As deaf as XLA.
-            try:
-                time.sleep(0.01)
-            except KeyboardInterrupt:
-                return jnp.zeros(())
+        with contextlib.suppress(KeyboardInterrupt):  # As deaf as XLA.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            released.wait(10)
         return jnp.zeros(())
 
-    def interrupt():
-        tracing.wait()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    threading.Thread(target=interrupt).start()
-    with pytest.raises(KeyboardInterrupt), float64_scope():
-        run_now(Call(core, (), jax.tree.structure(())), [])
-    released.set()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt), float64_scope():
+            run_now(Call(core, (), jax.tree.structure(())), [])
+    finally:
+        released.set()
+        signal.signal(signal.SIGINT, before)
 
 
 def test_code_that_may_run_in_numpy_changes_no_array_in_place():
